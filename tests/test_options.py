@@ -15,6 +15,7 @@ def test_defaults():
         *[("timeout_ms", v) for v in ("auto", 0.5, 2000)],
         *[("draft_threshold", v) for v in ("auto", 0, 0.4, 1)],
         ("staged", True),
+        ("borrow_cores", False),
         ("accept_top_k", 3),
     ],
 )
@@ -32,6 +33,7 @@ def test_good_values(key, value):
         *[("draft_threshold", v, "0 to 1") for v in (-1, 2, "0.3")],
         *[("staged", v, "true or false") for v in (1, "true")],
         *[("accept_top_k", v, "integer from 1") for v in (0, 2.0, True, 2**63)],
+        ("borrow_cores", "false", "true or false"),
         ("fallback", "pray", "'wait'"),
         ("fan_out", ["best_first"], "'best_first'"),
     ],

@@ -4,13 +4,37 @@ from vllm_ssd.worker.placement import Host, Placement, place
 
 
 def test_cores_are_split():
-    assert place("auto", Host([0, 1])) == Placement(cores=(1,), target_cores=(0,))
+    assert place("auto", Host([0, 1])) == Placement(
+        cores=(1,), target_cores=(0,), target_threads=1
+    )
     assert place("cpu", Host(range(8))).cores == (6, 7)
     assert place("cpu:0,2-3", Host(range(5))).target_cores == (1, 4)
 
 
 def test_one_core_is_shared():
     assert place("auto", Host([3])) == Placement(cores=(3,))
+
+
+@pytest.mark.parametrize(
+    ("quota", "replicas", "threads"),
+    [
+        (4, 1, (1, 3)),
+        (16, 1, (4, 12)),
+        (2.5, 1, (1, 1)),
+        (8, 2, (1, 3)),
+        (99, 1, (16, 48)),
+    ],
+)
+def test_threads_keep_within_a_containers_quota(quota, replicas, threads):
+    where = place("auto", Host(range(64), replicas=replicas, cpu_quota=quota))
+    assert (where.threads, where.target_threads) == threads
+    assert where.target_cores and not set(where.cores) & set(where.target_cores)
+
+
+@pytest.mark.parametrize("quota", [0.5, 1.5])
+def test_a_quota_of_one_core_is_shared(quota):
+    where = place("auto", Host(range(64), cpu_quota=quota))
+    assert (where.threads, where.target_cores) == (1, ())
 
 
 def test_replicas_get_their_own_cores():
@@ -39,7 +63,7 @@ def test_drafters_told_to_share_a_gpu_each_take_a_share():
 
 
 def test_a_cpu_drafter_leaves_a_gpu_target_alone():
-    assert place("cpu", Host(range(4), 1, [0])) == Placement(cores=(2, 3))
+    assert place("cpu", Host(range(4), 1, [0])) == Placement(cores=(2, 3), threads=2)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,28 @@
 """The `speculator_options` of "ssd", validated. See docs/options.md."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
+METHOD = "ssd"
+STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"
 MAX_BUDGET = 256
-RATIO_SUPPORT = (
-    64  # Under "ratio", a draft token is drawn from the likeliest this many.
-)
+# Under "ratio", a draft token is drawn from the likeliest this many.
+RATIO_SUPPORT = 64
 _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
 _DEVICE = re.compile(rf"auto|cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?")
+
+
+def waits_on_stream() -> bool:
+    switch = os.environ.get(STREAM_WAIT) or "0"
+    if switch not in ("0", "1"):
+        raise ValueError(f"{STREAM_WAIT} must be 0 or 1, not {switch!r}.")
+    return switch == "1"
 
 
 def _option(default: Any, allows: str, check: Callable[[Any], Any]) -> Any:
@@ -63,6 +72,7 @@ class Options:
         None, "'auto' or a number from 0 to 1", lambda v: v == "auto" or _is_fraction(v)
     )
     staged: bool | None = _option(None, "true or false", lambda v: type(v) is bool)
+    borrow_cores: bool = _option(True, "true or false", lambda v: type(v) is bool)
     accept_top_k: int = _option(
         1,
         f"an integer from 1 to {_MAX_TOP_K}",

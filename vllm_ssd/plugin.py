@@ -10,10 +10,8 @@ from importlib.metadata import version
 from packaging.specifiers import SpecifierSet
 
 from vllm_ssd import portable, trace
-
-METHOD = "ssd"
-STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"
-SUPPORTED_VLLM = ">=0.35,<0.36"
+from vllm_ssd.compat.check import SUPPORTED_VLLM
+from vllm_ssd.options import METHOD, STREAM_WAIT
 
 
 def register() -> None:
@@ -29,13 +27,6 @@ def register() -> None:
     except ImportError:
         return  # Too old to have custom methods: it will call "ssd" unknown.
     register_speculative_method(METHOD, f"{__name__}.SSDConfig")
-
-
-def waits_on_stream() -> bool:
-    switch = os.environ.get(STREAM_WAIT) or "0"
-    if switch not in ("0", "1"):
-        raise ValueError(f"{STREAM_WAIT} must be 0 or 1, not {switch!r}.")
-    return switch == "1"
 
 
 def check_vllm_version() -> None:

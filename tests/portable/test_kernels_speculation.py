@@ -6,6 +6,7 @@ from vllm.triton_utils import tl
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
+from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 CPU = torch.device("cpu")
 
@@ -108,13 +109,9 @@ def test_draft_model_inputs(compare, batch):
     )
 
 
-@pytest.mark.twins("_ngram_scan_kernel", "_ngram_finalize_kernel")
-@pytest.mark.parametrize(("min_n", "max_n"), [(1, 1), (2, 4)])
-def test_ngram_drafts(compare, batch, min_n, max_n):
+def drafts_from_the_text(speculator_class, batch, **options):
     config = SimpleNamespace(
-        speculative_config=SimpleNamespace(
-            prompt_lookup_min=min_n, prompt_lookup_max=max_n, num_speculative_tokens=3
-        ),
+        speculative_config=SimpleNamespace(num_speculative_tokens=3, **options),
         scheduler_config=SimpleNamespace(max_num_seqs=batch.max_num_reqs),
         model_config=SimpleNamespace(max_model_len=batch.max_len),
     )
@@ -125,9 +122,29 @@ def test_ngram_drafts(compare, batch, min_n, max_n):
     batch.num_reqs = batch.size
 
     def propose():
-        unused = [None] * 4
-        return NgramGPUSpeculator(config, CPU, states).propose(
+        unused, speculator = [None] * 4, speculator_class(config, CPU, states)
+        drafts = speculator.propose(
             batch, *unused, batch.num_sampled, None, batch.last_sampled, *unused[:3]
         )
+        return drafts, getattr(speculator, "num_valid", None)
 
-    compare(propose)
+    return propose
+
+
+@pytest.mark.twins("_ngram_scan_kernel", "_ngram_finalize_kernel")
+@pytest.mark.parametrize(("min_n", "max_n"), [(1, 1), (2, 4)])
+def test_ngram_drafts(compare, batch, min_n, max_n):
+    options = {"prompt_lookup_min": min_n, "prompt_lookup_max": max_n}
+    compare(drafts_from_the_text(NgramGPUSpeculator, batch, **options))
+
+
+@pytest.mark.twins("_suffix_local_scan_kernel", "_suffix_finalize_kernel")
+@pytest.mark.parametrize(("depth", "corpus"), [(1, 0), (8, 0), (4, 64)])
+def test_suffix_drafts(compare, batch, depth, corpus):
+    options = {
+        "suffix_decoding_max_tree_depth": depth,
+        "suffix_decoding_corpus_tokens": corpus,
+        "suffix_decoding_max_cached_requests": 9,
+        "enable_adaptive_verification": False,
+    }
+    compare(drafts_from_the_text(SuffixSpeculator, batch, **options))

@@ -100,6 +100,24 @@ def test_a_packed_layer_gives_the_same_product(shape):
 
     layer, x = torch.nn.Linear(32, 48).requires_grad_(False), torch.randn(shape)
     expected, layer.cpu_linear = layer(x), torch.nn.functional.linear
-    pack_linear_layers(layer, pack_for_onednn)
+    pack_linear_layers([layer], pack_for_onednn)
     assert layer.weight.numel() == 0
     torch.testing.assert_close(layer.cpu_linear(x, layer.weight, layer.bias), expected)
+
+
+def test_a_draft_is_rounded_but_not_a_layer_that_it_shares_with_the_target():
+    from vllm_ssd.portable.linear import pack_models
+    from vllm_ssd_kernels.int8_linear import Int8Linear
+
+    torch.manual_seed(0)
+    shared, own = (torch.nn.Linear(64, 64, dtype=torch.bfloat16) for _ in range(2))
+    if not Int8Linear.suits(own.weight):
+        pytest.skip("needs AVX2 and g++")
+    x, errors = torch.eye(64, dtype=torch.bfloat16), []
+    weights = [layer.weight.detach().clone() for layer in (shared, own)]
+    shared.cpu_linear = own.cpu_linear = torch.nn.functional.linear
+    with torch.no_grad():
+        pack_models(torch.nn.Sequential(shared), torch.nn.Sequential(own, shared))
+        for layer, weight in zip((shared, own), weights, strict=True):
+            errors.append((layer.cpu_linear(x, None, None).T - weight).abs().max())
+    assert errors[0] == 0 < errors[1] < 0.002

@@ -3,12 +3,14 @@
 import argparse
 import os
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.metadata import entry_points, version
 from typing import TYPE_CHECKING, Any
 
 from vllm_ssd import plugin, portable
 from vllm_ssd.cli import arguments
 from vllm_ssd.errors import explain
+from vllm_ssd.options import METHOD, Options
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,9 +36,9 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    spec = {"method": plugin.METHOD, "num_speculative_tokens": 5}
+    spec = {"method": METHOD, "num_speculative_tokens": 5}
     spec |= ({"model": args.draft} if args.draft else {}) | args.speculative_config
-    if spec["method"] != plugin.METHOD:
+    if spec["method"] != METHOD:
         raise ValueError(f'doctor checks the method "ssd", not {spec["method"]!r}.')
     if bool(args.model) != ("model" in spec):
         raise ValueError("To check a pair, give both --model and --draft.")
@@ -67,7 +69,7 @@ class _Doctor:
 
     def checks(self) -> Iterator[tuple[str, Any]]:
         yield from {"vLLM": self._version, "plugin": self._plugin}.items()
-        yield "platform", self._platform
+        yield from {"platform": self._platform, "internals": self._internals}.items()
         if self._model:
             yield from {"pair": self._pair, "placement": self._place}.items()
             yield "memory", self._memory
@@ -111,6 +113,18 @@ class _Doctor:
             return _WARN, "CPU. The drafter is slower without g++ and AVX2."
         return _OK, f"CPU ({type(current_platform).__name__})"
 
+    def _internals(self) -> Finding:
+        for module in (
+            "bare_model",
+            "config",
+            "host",
+            "runner",
+            "sampler",
+            "scheduler",
+        ):
+            import_module(f"vllm_ssd.compat.{module}")
+        return _OK, "This vLLM has the private names that the plugin relies on."
+
     def _pair(self) -> Finding:
         from vllm.engine.arg_utils import EngineArgs
 
@@ -140,7 +154,6 @@ class _Doctor:
     def _place(self) -> Finding:
         import torch
 
-        from vllm_ssd.options import Options
         from vllm_ssd.worker.launch import describe_host
         from vllm_ssd.worker.placement import place
 
@@ -152,17 +165,16 @@ class _Doctor:
         )
         if where.shares_gpu or (device.type == "cpu" and not where.target_cores):
             return _WARN, (
-                f"The drafter shares {where} with the target, so nothing overlaps. "
+                f"The drafter does not have {where} to itself, so nothing overlaps. "
                 "Leave it a GPU or a core, or use the method draft_model."
             )
         return _OK, f"The drafter runs on {where}."
 
     def _memory(self) -> Finding:
         import psutil
-        import torch
 
+        from vllm_ssd.compat.host import gpu_memory
         from vllm_ssd.measure.size import least_bytes
-        from vllm_ssd.worker.launch import OWN_GPU_SHARE
 
         config, needs = (
             self._config,
@@ -187,13 +199,7 @@ class _Doctor:
             if gpu is None:
                 name, free = "the host", psutil.virtual_memory().available
             else:
-                name, (free, total) = f"cuda:{gpu}", torch.cuda.mem_get_info(gpu)
-                own = gpu == self._placement.gpu and not self._placement.shares_gpu
-                if own and free < OWN_GPU_SHARE * total:
-                    return _FAIL, (
-                        f"The drafter needs {OWN_GPU_SHARE:.0%} of {name} to be free. "
-                        "End what else uses it, or name another draft_device."
-                    )
+                name, free = f"cuda:{gpu}", gpu_memory(gpu)[0]
             reports.append(
                 f"Weights take about {need / 2**30:.1f} GiB of the "
                 f"{free / 2**30:.1f} free on {name}."

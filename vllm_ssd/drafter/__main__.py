@@ -34,16 +34,13 @@ def main(worker_pid: str, channel_fd: str, table_fd: str, cores: str) -> int:
 def _serve(load: Load, channel: Channel, table_fd: int) -> None:
     gc.disable()  # Collecting during vLLM's imports would slow every restart.
     from setproctitle import setproctitle
-    from vllm.platforms import current_platform
 
     setproctitle("VLLM::SSDDrafter")
-    if current_platform.is_cpu():
-        import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
     import torch
 
     from vllm_ssd.drafter.engine import DraftEngine
     from vllm_ssd.drafter.loop import Drafter
-    from vllm_ssd.drafter.static import make_model
+    from vllm_ssd.drafter.static import StaticModel, make_model
     from vllm_ssd.link.table import Table
 
     gc.freeze()
@@ -57,6 +54,8 @@ def _serve(load: Load, channel: Channel, table_fd: int) -> None:
         memory = f"{engine.kv_bytes / 2**30:.2f} GiB of KV cache ({tokens:,} tokens)"
         if not engine.has_branch_attention:
             memory += ", and without branch attention"
+        elif isinstance(model, StaticModel):
+            memory += ", and its round in CUDA graphs"
         drafter = Drafter(load, model, table, channel)
         channel.send(Ready(memory, slowest_pass))
         drafter.run()

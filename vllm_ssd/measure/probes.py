@@ -79,9 +79,7 @@ class DraftProbe:
 
         if cores:
             os.sched_setaffinity(0, cores)
-            torch.set_num_threads(len(cores))
-        if current_platform.is_cpu():
-            import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
+            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         from vllm_ssd.drafter.engine import DraftEngine
         from vllm_ssd.drafter.static import make_model
 

@@ -8,6 +8,8 @@ import glob
 import os
 from importlib.metadata import entry_points
 
+from vllm_ssd.compat.platform import builtin_platform_probes
+
 SWITCH = "VLLM_SSD_PORTABLE"
 _PLATFORM = "vllm_ssd.portable.platform.PortablePlatform"
 _GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd")
@@ -33,9 +35,8 @@ def _has_gpu() -> bool:
 
 def _claimed_by_another() -> bool:
     from vllm import envs
-    from vllm.platforms import builtin_platform_plugins
 
-    probes = list(builtin_platform_plugins.values())
+    probes = builtin_platform_probes()
     probes += [
         lambda plugin=plugin: plugin.load()()
         for plugin in entry_points(group="vllm.platform_plugins")

@@ -2,13 +2,17 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from torch.nn import Module
+
+from vllm_ssd.compat.cpu_linear import has_cpu_product, may_be_tied, set_cpu_product
+from vllm_ssd_kernels.bf16_linear import Bf16Linear
+from vllm_ssd_kernels.int8_linear import Int8Linear
 
 Product = Callable[[Tensor, Tensor | None], Tensor]  # (input, bias) -> output
 
@@ -26,18 +30,31 @@ _products: dict[int, Product] = {}
 _handles = itertools.count()
 
 
+def pack_models(target: Module | None, draft: Module | None) -> None:
+    """A draft is rounded to int8, which cannot change the target's output."""
+    exact = list(target.modules()) if target else []
+    pack_linear_layers(exact, pack_exactly)
+    if draft:
+        # A draft head may use the target's own output layer, which must stay exact.
+        pack_linear_layers(set(draft.modules()) - set(exact), pack_rounded)
+
+
+def pack_exactly(weight: Tensor) -> Product | None:
+    return (Bf16Linear if Bf16Linear.suits(weight) else pack_for_onednn)(weight)
+
+
+def pack_rounded(weight: Tensor) -> Product | None:
+    return (Int8Linear if Int8Linear.suits(weight) else pack_exactly)(weight)
+
+
 def pack_linear_layers(
-    model: torch.nn.Module, pack: Callable[[Tensor], Product | None]
+    layers: Iterable[Any], pack: Callable[[Tensor], Product | None]
 ) -> None:
     """Repack each layer that vLLM left to `F.linear`, and free the original."""
-    layer: Any
-    for layer in model.modules():
-        # Its own attribute: a LoRA wrapper passes on those of the layer inside.
-        if not vars(layer).get("cpu_linear") or layer.weight.is_meta:
-            continue
+    for layer in filter(has_cpu_product, layers):
         if product := pack(layer.weight):
-            layer.cpu_linear = _PackedLinear(product, len(layer.weight))
-            if not isinstance(layer, VocabParallelEmbedding):  # It may be tied.
+            set_cpu_product(layer, _PackedLinear(product, len(layer.weight)))
+            if not may_be_tied(layer):
                 layer.weight.data = layer.weight.new_empty(0)
 
 

@@ -3,12 +3,16 @@
 import os
 import shutil
 import sysconfig
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
+
+from vllm_ssd.compat.platform import (
+    ask_platform_about_async_scheduling,
+    replace_cuda_streams,
+)
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,15 +28,19 @@ class PortablePlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
-
+        replace_cuda_streams()
         from vllm_ssd.portable import kernels
 
         kernels.install()
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        _default_to_sync_scheduling()
+        ask_platform_about_async_scheduling()
+
+    @classmethod
+    def prefers_async_scheduling(cls, vllm_config: "VllmConfig") -> bool:
+        """On a CPU it only delays tokens, but speculation in a pipeline needs it."""
+        return vllm_config.parallel_config.pipeline_parallel_size > 1
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -60,10 +68,6 @@ class PortablePlatform(CpuPlatform):
         # The worker sizes its own thread pool, so it needs neither vLLM's core
         # binding nor the process of its own that binding forces.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        if parallel.pipeline_parallel_size > 1 and getattr(
-            scheduler, "async_was_unset", False
-        ):
-            scheduler.async_scheduling = True  # Speculation across stages needs it.
         chosen = parallel.distributed_executor_backend, scheduler.async_scheduling
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend, scheduler.async_scheduling = chosen
@@ -96,22 +100,3 @@ class PortablePlatform(CpuPlatform):
 def _can_compile() -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h")
     return headers.exists() and shutil.which(os.environ.get("CXX", "g++")) is not None
-
-
-@cache
-def _default_to_sync_scheduling() -> None:
-    """Make async scheduling opt-in: on a CPU it only returns each token a step late.
-
-    No platform hook runs before vLLM turns "unset" into "on", after which an explicit
-    request cannot be told from the default.
-    """
-    from vllm.config import SchedulerConfig
-
-    post_init = SchedulerConfig.__post_init__
-
-    def post_init_with_default(config: SchedulerConfig, *args: Any) -> None:
-        config.async_was_unset = config.async_scheduling is None
-        config.async_scheduling = bool(config.async_scheduling)
-        post_init(config, *args)
-
-    SchedulerConfig.__post_init__ = post_init_with_default

@@ -3,23 +3,19 @@
 import logging
 from typing import TYPE_CHECKING
 
-from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
-from vllm.transformers_utils.repo_utils import file_or_path_exists
-from vllm.v1.worker.gpu.spec_decode.eagle.config import (
-    Eagle3SpeculatorConfig,
-    EagleSpeculatorConfig,
+from vllm_ssd.compat.config import (
+    cached_tokenizer_from_config,
+    file_or_path_exists,
+    get_tokenizer,
+    is_draft_head,
 )
-from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
-
-from vllm_ssd.options import Options
-from vllm_ssd.plugin import STREAM_WAIT, waits_on_stream
+from vllm_ssd.options import STREAM_WAIT, Options, waits_on_stream
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
 logger = logging.getLogger("vllm.ssd")
 
-_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}  # Transformers' names.
 _COUPLED = "the verifier samples as plain vLLM does and keeps the matching prefix"
 _OWN_VERIFIER = "speculator_options['verify'] chooses how drafts are verified"
@@ -134,11 +130,7 @@ def _check_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> None:
 
 def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
     draft = spec.draft_model_config
-    if (
-        draft.speculator_config_class is not None
-        or "eagle" in draft.architecture.lower()
-        or any(head.matches(spec) for head in _HEADS)
-    ):
+    if is_draft_head(spec):
         return (
             "it is a head that reads the target's hidden states, which do not exist "
             "until the verification is over. Choose a standalone model"

@@ -3,19 +3,19 @@
 from typing import TYPE_CHECKING
 
 from vllm import envs
-from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
+from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.options import Options
-from vllm_ssd.worker import checks, extension, metrics, scheduling
+from vllm_ssd.policy.back_off import ladder
+from vllm_ssd.worker import checks, extension, metrics
 
 if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
 
-# Every process of an engine imports this module, and only once "ssd" is selected.
-scheduling.attach()
+_SCHEDULER = "vllm_ssd.worker.scheduler.Scheduler"
 
 
-class SSDConfig(DraftModelSpeculatorConfig):
+class SSDConfig(MethodConfig):
     speculator_class = "vllm_ssd.worker.speculator.SSDSpeculator"
     supported_options = frozenset({"speculator_options"})
     shares_target_positions = False
@@ -45,3 +45,25 @@ class SSDConfig(DraftModelSpeculatorConfig):
         # Each replica of a dense model is later told that it is the only one.
         spec.ssd_replicas = max(parallel.data_parallel_size_local, envs.VLLM_DP_SIZE)
         spec.ssd_device_ids = parallel.assigned_physical_gpu_ids
+
+    def update_vllm_config(self, config: "VllmConfig") -> None:
+        if _may_back_off(config) and not config.scheduler_config.scheduler_cls:
+            config.scheduler_config.scheduler_cls = _SCHEDULER
+
+    def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
+        backs_off = config.scheduler_config.scheduler_cls == _SCHEDULER
+        return ladder(self.num_speculative_tokens) if backs_off else None
+
+
+def _may_back_off(config: "VllmConfig") -> bool:
+    spec = config.speculative_config
+    # Replicas that share experts step together, so all must draft as many tokens.
+    in_step = (
+        config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    )
+    return (
+        Options.parse(spec.speculator_options).fallback == "auto"
+        and not spec.uses_dynamic_speculative_decoding()
+        and not (spec.enable_adaptive_verification or spec.prefill_context_kv_only)
+        and not in_step
+    )

@@ -18,18 +18,19 @@ def _unpinned() -> tuple[set[int], int]:
 
 
 class TargetCores:
-    def __init__(self, placement: Placement, ranks: int) -> None:
+    def __init__(self, placement: Placement, ranks: int, borrows: bool = True) -> None:
         own = set(placement.target_cores)
         self._before = _unpinned()
-        threads = min(self._before[1], max(1, len(own) // ranks))
+        threads = min(self._before[1], max(1, placement.target_threads // ranks))
         self._split = (own, threads) if own else None
         self._whole = own | set(placement.cores), self._before[1]
+        self._borrows = borrows
         self._current = os.sched_getaffinity(0), torch.get_num_threads()
         self._pacer: Callable[[], None] | None = None
 
     def borrow(self, borrowed: bool) -> None:
         if self._split:
-            self._use(self._whole if borrowed else self._split)
+            self._use(self._whole if borrowed and self._borrows else self._split)
 
     def borrow_when(self, drafter_is_idle: Callable[[], bool]) -> None:
         """On the portable platform, take them in mid-pass once the table is full."""
@@ -38,7 +39,7 @@ class TargetCores:
             if self._current == self._split and drafter_is_idle():
                 self._use(self._whole)
 
-        if self._split:
+        if self._split and self._borrows:
             self._pacer = pace
             pacers.append(pace)
 

@@ -1,8 +1,7 @@
 """Adds `ssd_stats` to vLLM's workers, for `collective_rpc` to call by name."""
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
-
-from vllm.utils.import_utils import resolve_obj_by_qualname
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
@@ -11,11 +10,11 @@ _JOINED = "SSDExtension+"
 
 
 class SSDExtension:
-    model_runner: Any
-
     def ssd_stats(self) -> dict[str, Any] | None:
         """None on the ranks that own no drafter."""
-        speculator = self.model_runner.speculator
+        from vllm_ssd.compat.runner import speculator_of  # Only a worker needs it.
+
+        speculator = speculator_of(self)
         return speculator.stats() if speculator else None
 
 
@@ -30,5 +29,5 @@ def attach(parallel_config: "ParallelConfig") -> None:
 def __getattr__(name: str) -> type:
     if not name.startswith(_JOINED):
         raise AttributeError(name)
-    theirs = resolve_obj_by_qualname(name.removeprefix(_JOINED).replace(":", "."))
+    theirs = resolve_name(name.removeprefix(_JOINED).replace(":", "."))
     return globals().setdefault(name, type(name, (theirs, SSDExtension), {}))

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from vllm.config import CompilationMode, VllmConfig
-from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.platforms import current_platform
 
 from vllm_ssd import portable
+from vllm_ssd.compat.config import get_draft_load_config
+from vllm_ssd.compat.host import cpu_quota, gpu_memory
 from vllm_ssd.link.messages import Load
 from vllm_ssd.options import Options
 from vllm_ssd.policy.budget import MAX_AUTO_BUDGET
@@ -20,7 +21,9 @@ from vllm_ssd.worker.placement import Host, Placement, available_cores
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
 _CPU_KV_BYTES = 1 << 30
 _SHARED_GPU_KV_SHARE = 0.05
-OWN_GPU_SHARE = 0.85
+_OWN_GPU_SHARE = 0.85
+# The driver and a display hold some memory even on a GPU that nobody computes on.
+_IDLE_GPU_BYTES, _IDLE_GPU_SHARE = 3 << 29, 0.1
 # These describe the worker's rank, threads or cache, and would mislead the drafter.
 _WORKER_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "VLLM_DP_"),
@@ -33,13 +36,15 @@ def describe_host(config: VllmConfig, device: torch.device) -> Host:
     parallel, spec = config.parallel_config, config.speculative_config
     replica = parallel.data_parallel_rank_local or 0
     replicas = max(spec.ssd_replicas, replica + 1)
-    host = Host(available_cores(), replica=replica, replicas=replicas)
+    host = Host(
+        available_cores(), replica=replica, replicas=replicas, cpu_quota=cpu_quota()
+    )
     if device.type == "cpu":
         return host
     if not current_platform.is_cuda():
         name = current_platform.device_name  # ROCm's device type is "cuda".
         raise ValueError(f'The method "ssd" runs on CUDA and CPUs, not on {name}.')
-    visible = range(torch.accelerator.device_count())
+    visible = range(current_platform.device_count())
     usable = list(visible)
     if spec.ssd_device_ids:
         physical = current_platform.visible_device_id_to_physical_device_id
@@ -54,14 +59,20 @@ def describe_host(config: VllmConfig, device: torch.device) -> Host:
         target_gpus=[*usable[:taken], device.index],
         spare_gpus=[gpu for gpu in usable[taken:] if gpu != device.index],
         own_gpu=device.index,
+        is_busy=_is_busy,
     )
+
+
+def _is_busy(gpu: int) -> bool:
+    free, total = gpu_memory(gpu)
+    return total - free > min(_IDLE_GPU_BYTES, _IDLE_GPU_SHARE * total)
 
 
 def load_message(config: VllmConfig, options: Options, placement: Placement) -> Load:
     max_kv_bytes = _CPU_KV_BYTES if placement.gpu is None else None
     if placement.shares_gpu:
-        memory = torch.cuda.get_device_properties(placement.gpu).total_memory
-        max_kv_bytes = int(memory * _SHARED_GPU_KV_SHARE)
+        assert placement.gpu is not None
+        max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
     return Load(
         engine_args=_engine_args(config, placement),
         options=asdict(options.for_drafter(on_cpu=placement.gpu is None)),
@@ -79,7 +90,7 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
 def environment(placement: Placement) -> dict[str, str]:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_WORKER_VARIABLES)}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-    env["OMP_NUM_THREADS"] = str(len(placement.cores) or 1)
+    env["OMP_NUM_THREADS"] = str(placement.threads)
     if env.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
         env["VLLM_LOGGING_LEVEL"] = "ERROR"  # Or the log would show two engines.
     if placement.gpu is not None:
@@ -95,7 +106,8 @@ def environment(placement: Placement) -> dict[str, str]:
 
 def draft_backend(gpu: int) -> str | None:
     """On SM 10.x vLLM prefers FlashInfer, whose cache our kernel cannot read."""
-    return "TRITON_ATTN" if torch.cuda.get_device_capability(gpu)[0] == 10 else None
+    major = current_platform.get_device_capability(gpu).major
+    return "TRITON_ATTN" if major == 10 else None
 
 
 def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
@@ -140,7 +152,7 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
         # vLLM wants this share to be free even when the cache's size is given, and a
         # drafter that restarts beside the target finds only what it had before.
         args["gpu_memory_utilization"] = (
-            0.001 if placement.shares_gpu else OWN_GPU_SHARE
+            0.001 if placement.shares_gpu else _OWN_GPU_SHARE
         )
         args["attention_backend"] = args["attention_backend"] or draft_backend(
             placement.gpu

@@ -14,15 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils import torch_utils
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ssd.compat.runner import (
+    InputBatch,
+    RequestState,
+    async_tensor_h2d,
+    get_accelerator_view_from_cpu_tensor,
+    gpu_sync_allowed,
+)
 from vllm_ssd.link.client import DrafterClient, Verified
 from vllm_ssd.link.messages import Sampling
 from vllm_ssd.link.table import Entry
-from vllm_ssd.plugin import waits_on_stream
+from vllm_ssd.options import waits_on_stream
 from vllm_ssd.worker.metrics import PeriodicLog
 from vllm_ssd_kernels.look_up import TableView, look_up
 
@@ -78,7 +81,7 @@ class HostLookUp:
         rows = np.full((batch.num_reqs, self._draft_len), -1)
         for row, draft in zip(verified, served, strict=True):
             rows[row, : len(draft)] = draft
-        tokens = torch_utils.async_tensor_h2d(rows, device=self._device)
+        tokens = async_tensor_h2d(rows, device=self._device)
         return torch.where(tokens < 0, last, tokens)
 
     def stats(self) -> dict[str, Any]:
@@ -155,7 +158,7 @@ class StreamLookUp(HostLookUp):
                 [self._generations[slot] for slot in batch.idx_mapping_np],
                 self._states.prompt_len.np[batch.idx_mapping_np],
             ]
-            generation, prompt_len = torch_utils.async_tensor_h2d(
+            generation, prompt_len = async_tensor_h2d(
                 np.array(known, dtype=np.int64), device=self._device
             )
             start, count = outcomes[:, 0], outcomes[:, 1]
@@ -223,7 +226,7 @@ def map_to_device(words: Tensor) -> Tensor:
     torch.cuda.check_error(
         register(words.data_ptr(), words.nbytes, _PORTABLE_AND_MAPPED)
     )
-    return torch_utils.get_accelerator_view_from_cpu_tensor(words)
+    return get_accelerator_view_from_cpu_tensor(words)
 
 
 def _host_side(batch: InputBatch) -> tuple[list[int], list[int]]:

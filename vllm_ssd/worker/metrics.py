@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +12,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from vllm import envs
 
-from vllm_ssd.plugin import METHOD
+from vllm_ssd.compat import server
+from vllm_ssd.options import METHOD
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -41,34 +41,27 @@ _SCRAPE_SECONDS = 1.0
 
 def attach() -> None:
     """Add to `/metrics`, if this process is about to serve it."""
-    if "vllm.entrypoints.serve.instrumentator" in sys.modules:
-        _wrap_metrics_route()
+    if server.is_api_server():
+        _hook_once()
 
 
 @cache
-def _wrap_metrics_route() -> None:
+def _hook_once() -> None:
+    server.before_metrics_route(_add_route)
+
+
+def _add_route(app: Any) -> None:
     """A stat-logger plugin would turn stats on for every engine, and sees no worker."""
-    from fastapi import FastAPI, Response
-    from vllm.entrypoints.serve.instrumentator import metrics as route
+    from fastapi import Response
 
-    attach_router = route.attach_router
+    collector = _Collector()
 
-    def attach_router_with_ssd(app: FastAPI) -> None:
-        collector = _Collector()
-
-        @app.get("/metrics", include_in_schema=False)
-        async def metrics() -> Response:
-            await collector.refresh(getattr(app.state, "engine_client", None))
-            text = await asyncio.to_thread(
-                generate_latest, route.get_prometheus_registry()
-            )
-            return Response(
-                text + generate_latest(collector), media_type=CONTENT_TYPE_LATEST
-            )
-
-        attach_router(app)
-
-    route.attach_router = attach_router_with_ssd
+    @app.get("/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        await collector.refresh(getattr(app.state, "engine_client", None))
+        text = await asyncio.to_thread(generate_latest, server.vllm_registry())
+        text += generate_latest(collector)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 class _Collector:
@@ -86,14 +79,12 @@ class _Collector:
             await asyncio.wait([self._asking], timeout=_SCRAPE_SECONDS)
 
     async def _ask(self, llm: Any) -> None:
-        core, model = llm.engine_core, llm.model_config.served_model_name
+        model = llm.model_config.served_model_name
         with suppress(Exception):  # A dead engine is vLLM's to report.
-            replies = await core.call_utility_all_async("collective_rpc", "ssd_stats")
+            replies = await server.call_every_worker(llm, "ssd_stats")
             self._stats = {
                 (model, str(engine)): next(filter(None, ranks))
-                for engine, ranks in zip(
-                    core.engine_ranks_managed, replies, strict=True
-                )
+                for engine, ranks in replies.items()
             }
 
     def collect(self) -> Iterator[Metric]:

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
-from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
+from vllm_ssd.compat.runner import (
+    DraftLogitsCache,
+    InputBatch,
+    async_tensor_h2d,
+    get_tp_group,
+)
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.notes import IDS, LOG_PROB, LOGITS, LONG, SHORT
 from vllm_ssd.options import Options

@@ -1,7 +1,8 @@
 """Where the drafter runs, and what that leaves for the target."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,6 +21,8 @@ class Host:
     own_gpu: int = 0  # Of the rank that owns the drafter.
     replica: int = 0
     replicas: int = 1
+    cpu_quota: float = math.inf  # A container's, in cores.
+    is_busy: Callable[[int], bool] = lambda gpu: False  # Another program uses that GPU.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Placement:
     shares_gpu: bool = False
     cores: tuple[int, ...] = ()
     target_cores: tuple[int, ...] = ()  # Empty if the target is to be left as it is.
+    # Under a CPU quota there are fewer threads than cores. The cores stay many, so that
+    # the containers of one host do not all crowd onto the same few.
+    threads: int = 1
+    target_threads: int = 0
 
     def __str__(self) -> str:
         if self.gpu is not None:
@@ -55,12 +62,14 @@ def _on_gpu(asked: int | None, host: Host) -> Placement:
             f"speculator_options['draft_device'] is 'cuda:{asked}', but this engine "
             f"sees {host.gpus} GPU(s). Use 'auto', 'cpu' or a visible GPU's index."
         )
-    gpu = asked
-    if gpu is None:
-        spare = host.spare_gpus
-        gpu = spare[host.replica] if host.replica < len(spare) else host.own_gpu
-    with_other_drafters = asked is not None and host.replicas > 1
-    return Placement(gpu, shares_gpu=gpu in host.target_gpus or with_other_drafters)
+    if asked is not None:
+        taken = asked in host.target_gpus or host.replicas > 1 or host.is_busy(asked)
+        return Placement(asked, shares_gpu=taken)
+    # Replicas start at once, so each looks only among spare GPUs that no other does.
+    for gpu in host.spare_gpus[host.replica :: host.replicas]:
+        if not host.is_busy(gpu):
+            return Placement(gpu)
+    return Placement(host.own_gpu, shares_gpu=True)
 
 
 def _on_cores(asked: list[int] | None, host: Host) -> Placement:
@@ -75,7 +84,15 @@ def _on_cores(asked: list[int] | None, host: Host) -> Placement:
     divisor = 2 if host.target_gpus else _CORES_PER_DRAFTER_CORE
     cores = asked or share[-max(1, len(share) // divisor) :]
     rest = () if host.target_gpus else tuple(c for c in share if c not in cores)
-    return Placement(cores=tuple(cores), target_cores=rest)
+    quota = host.cpu_quota / host.replicas
+    threads = max(1, int(len(cores) * min(1, quota / len(share))))
+    target_threads = max(0, int(min(len(rest), quota - threads)))
+    return Placement(
+        cores=tuple(cores),
+        target_cores=rest if target_threads else (),
+        threads=threads,
+        target_threads=target_threads,
+    )
 
 
 def _parse_cores(text: str) -> list[int]:

@@ -4,23 +4,30 @@ import time
 from collections import deque
 from typing import Any
 
-from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.config import VllmConfig
 
+from vllm_ssd.compat import scheduler
+from vllm_ssd.compat.scheduler import ModelRunnerOutput, SchedulerOutput
 from vllm_ssd.policy.back_off import BackOff
 
 
 class Scheduler(scheduler.Scheduler):
+    def __new__(cls, vllm_config: VllmConfig, **kwargs: Any) -> "Scheduler":
+        """The config names this class before vLLM has settled on async scheduling."""
+        is_async = vllm_config.scheduler_config.async_scheduling
+        return super().__new__(AsyncScheduler if is_async else cls)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # vLLM indexes this by batch size, as it would a user's schedule.
-        self.dynamic_sd_lookup = self._back_off = BackOff(self.num_spec_tokens)
         self._in_flight: deque[tuple[SchedulerOutput, float]] = deque()
         self._last_ended = 0.0
         # Pipeline stages take turns at this many batches, each with its own length.
         stages = self.parallel_config.pipeline_parallel_size
         self._lengths = deque([-1] * stages, maxlen=stages)
+
+    def build_dynamic_sd_lookup(self) -> BackOff:
+        self._back_off = BackOff(self.num_spec_tokens)
+        return self._back_off
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
@@ -64,5 +71,5 @@ class Scheduler(scheduler.Scheduler):
         return bool(request and request.use_structured_output)
 
 
-class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
+class AsyncScheduler(Scheduler, scheduler.AsyncScheduler):
     pass

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.distributed import get_tp_group
-from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
-from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ssd.compat.runner import (
+    BaseSpeculator,
+    InputBatch,
+    NewRequestData,
+    RequestState,
+    get_tp_group,
+    is_warm_up,
+)
+from vllm_ssd.compat.sampler import choose_verifier_with
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Sampling
 from vllm_ssd.link.supervisor import Supervisor
@@ -26,19 +30,16 @@ from vllm_ssd.worker.placement import place
 
 logger = logging.getLogger("vllm.ssd")
 
-# On CUDA, vLLM sends more fake requests after `reset_state`, to size its KV cache.
-_WARM_UP_IDS = ("_warmup_", "_v2_mixed_warmup", "_context_warmup_")
-
 
 class SSDSpeculator(BaseSpeculator):
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
         checks.check_engine(vllm_config)
-        verifier.install()
+        choose_verifier_with(verifier.verifier_class)
         spec = vllm_config.speculative_config
         options = Options.parse(spec.speculator_options)
-        self.rejection_sampler_cls = verifier.verifier_class(options)
+        self.rejection_sampler_cls = verifier.verifier_class(spec)
         self._notes = None
         if words := note_words(vllm_config, options):
             self._notes = Notes(vllm_config, words, device)
@@ -51,7 +52,7 @@ class SSDSpeculator(BaseSpeculator):
             options.draft_device, launch.describe_host(vllm_config, device)
         )
         ranks = vllm_config.parallel_config.local_world_size
-        self._cores = TargetCores(self._placement, ranks)
+        self._cores = TargetCores(self._placement, ranks, options.borrow_cores)
         self._restore_cores = weakref.finalize(self, self._cores.restore)
         self._link: HostLookUp | None = None
         if get_tp_group().rank_in_group != 0:
@@ -89,7 +90,7 @@ class SSDSpeculator(BaseSpeculator):
         pass
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if not (self._serving or new_req_data.req_id.startswith(_WARM_UP_IDS)):
+        if not (self._serving or is_warm_up(new_req_data)):
             self._serving = True
             self.reset_state()
         self._cores.borrow(True)  # A prompt costs the target far more than the draft.

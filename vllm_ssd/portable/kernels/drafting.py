@@ -1,4 +1,4 @@
-"""Twins for vLLM's own `draft_model` and n-gram speculators."""
+"""Twins for vLLM's own `draft_model`, `ngram` and `suffix` speculators."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_ssd.portable.kernels.registry import (
     RUNNER,
     Grid,
+    original,
     replaces_kernel,
     replaces_launcher,
 )
@@ -16,6 +17,7 @@ from vllm_ssd.portable.kernels.sampling import argmax
 from vllm_ssd.portable.kernels.views import spans
 
 _NGRAM = f"{RUNNER}.spec_decode.ngram.speculator"
+_SUFFIX = f"{RUNNER}.spec_decode.suffix.speculator"
 
 
 @replaces_launcher(f"{RUNNER}.sample.greedy_argmax")
@@ -86,20 +88,20 @@ def ngram_scan(
     counts = num_sampled.tolist()
     for row, slot in enumerate(idx_mapping[: grid[0]].tolist()):
         tokens = history[slot, : lengths[slot]]
-        starts[row, 0] = _continuation(tokens, min_n, max_n) if counts[row] else 0
+        length, end = _longest_match(tokens, max_n)
+        starts[row, 0] = end if counts[row] and length >= min_n else 0
 
 
-def _continuation(tokens: np.ndarray, min_n: int, max_n: int) -> int:
-    """The index after the latest earlier copy of the longest repeated suffix, or 0."""
-    best = 0
+def _longest_match(tokens: np.ndarray, max_n: int) -> tuple[int, int]:
+    """The longest repeated suffix's length, and where its latest earlier copy ends."""
+    best = 0, 0
     ends = np.arange(len(tokens))
     for n in range(1, min(max_n, len(tokens) - 1) + 1):
         ends = ends[ends >= n]
         ends = ends[tokens[ends - n] == tokens[-n]]
         if not len(ends):
             break
-        if n >= min_n:
-            best = int(ends[-1])
+        best = n, int(ends[-1])
     return best
 
 
@@ -118,10 +120,60 @@ def ngram_finalize(
     *tiling: int,
     **launch_options: int,
 ) -> None:
-    history, lengths, starts = token_ids.numpy(), total_len.numpy(), scratch.numpy()
-    out, filler = drafts.numpy(), last_sampled.numpy()
+    slots, starts = idx_mapping[: grid[0]], scratch[: grid[0], 0]
+    _copy_continuations(token_ids, total_len, last_sampled, slots, starts, drafts)
+
+
+@replaces_kernel(f"{_SUFFIX}._suffix_local_scan_kernel")
+def suffix_scan(
+    grid: Grid,
+    token_ids: Tensor,  # [max_num_reqs, max_model_len]
+    token_ids_stride: int,
+    idx_mapping: Tensor,  # [num_reqs]
+    total_len: Tensor,  # [max_num_reqs]
+    num_sampled: Tensor,  # [num_reqs]
+    scratch: Tensor,  # [max_num_reqs, at least 1]
+    scratch_stride: int,
+    radix: int,
+    MAX_DEPTH: int,
+    **launch_options: int,
+) -> None:
+    """Leaves each request's match in `scratch`, as vLLM's next kernel expects it."""
+    history, lengths, matches = token_ids.numpy(), total_len.numpy(), scratch.numpy()
+    counts = num_sampled.tolist()
     for row, slot in enumerate(idx_mapping[: grid[0]].tolist()):
+        length, end = _longest_match(history[slot, : lengths[slot]], MAX_DEPTH)
+        matches[row, 0] = length * radix + end if counts[row] else 0
+
+
+@replaces_kernel(f"{_SUFFIX}._suffix_finalize_kernel")
+def suffix_finalize(grid: Grid, *args: Any, **options: Any) -> None:
+    """Earlier answers and confidences are left to vLLM's kernel, interpreted."""
+    if options["HAS_CORPUS"] or options["ADAPTIVE"]:
+        return original(f"{_SUFFIX}._suffix_finalize_kernel")[grid](*args, **options)
+    token_ids, _, idx_mapping, total_len, _, last_sampled, scratch, _, _ = args[:9]
+    radix, _, _, _, drafts, num_valid = args[9:15]
+    slots, starts = idx_mapping[: grid[0]], scratch[: grid[0], 0] % radix
+    num_valid.numpy()[: grid[0]] = _copy_continuations(
+        token_ids, total_len, last_sampled, slots, starts, drafts
+    )
+
+
+def _copy_continuations(
+    token_ids: Tensor,
+    total_len: Tensor,
+    last_sampled: Tensor,
+    slots: Tensor,  # [num_reqs]
+    starts: Tensor,  # [num_reqs]; 0 where nothing matched
+    drafts: Tensor,
+) -> list[int]:
+    """Fills each draft from the text, then with filler; returns the tokens copied."""
+    history, lengths, out = token_ids.numpy(), total_len.numpy(), drafts.numpy()
+    filler, copied = last_sampled.numpy(), []
+    rows = zip(slots.tolist(), starts.tolist(), strict=True)
+    for row, (slot, start) in enumerate(rows):
+        tokens = history[slot, start : lengths[slot] if start else 0][: out.shape[1]]
         out[row] = filler[slot]
-        if start := starts[row, 0]:
-            tokens = history[slot, start : lengths[slot]][: out.shape[1]]
-            out[row, : len(tokens)] = tokens
+        out[row, : len(tokens)] = tokens
+        copied.append(len(tokens))
+    return copied

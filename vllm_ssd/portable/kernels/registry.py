@@ -7,8 +7,9 @@ and takes the grid, then the kernel's arguments.
 
 from collections.abc import Callable
 from functools import cache, partial
-from pkgutil import resolve_name
 from typing import Any, TypeVar
+
+from vllm_ssd.compat.check import resolve
 
 RUNNER = "vllm.v1.worker.gpu"
 
@@ -56,4 +57,4 @@ def original(name: str) -> Any:
 
     A module global would not do: `register_kernels` rebinds those in every module.
     """
-    return resolve_name(":".join(name.rsplit(".", 1)))
+    return resolve(name)

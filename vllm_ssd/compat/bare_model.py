@@ -1,0 +1,178 @@
+"""A model that vLLM loads and gives a KV cache, but whose batches we lay out."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import huggingface_hub
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.platforms import current_platform
+
+from vllm_ssd.compat.check import require, vllm_imports
+
+with vllm_imports():
+    if current_platform.is_cpu():
+        import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
+    from vllm.distributed import parallel_state
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.attention import Attention, attention
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+    from vllm.v1.kv_cache_interface import AttentionSpec
+    from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+require(parallel_state, "_groups")
+require(UniProcExecutor, "_distributed_args")
+require(Attention, "impl", "kv_cache", "has_sink", "sliding_window", "get_attn_backend")
+require(GPUModelRunner, "input_buffers", "initialize_kv_cache")
+
+# Backends whose cache is a plain array of keys and values, which our kernels can read.
+_PLAIN_CACHE_BACKENDS = (
+    "vllm_ssd.portable.attention",
+    "vllm.v1.attention.backends.flash_attn",
+    "vllm.v1.attention.backends.triton_attn",
+)
+_HOOK: Any = getattr(attention, "CustomAttentionMetadata", object)
+
+
+class CustomAttention(_HOOK):
+    """As a pass's metadata, it runs each layer's attention in place of the backend."""
+
+    def attend(
+        self,
+        layer: Attention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        output: Tensor,
+    ) -> None:
+        raise NotImplementedError
+
+
+class BareModel:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config
+        # The core loads the model and sizes its cache; its scheduler is never run.
+        self._core = EngineCore(config, _Executor, False)
+        self._runner = runner = self._core.model_executor.driver_worker.model_runner
+        _close_sockets()
+
+        groups = runner.kv_cache_config.kv_cache_groups
+        layers = config.compilation_config.static_forward_context
+        self.layers = {name: layers[name] for g in groups for name in g.layer_names}
+        specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+        self.has_one_kind_of_block = runner.kernel_block_sizes == [
+            config.cache_config.block_size
+        ] and all(isinstance(spec, AttentionSpec) for spec in specs)
+        self.device: torch.device = runner.device
+        self.num_blocks: int = runner.kv_cache_config.num_blocks
+        self.kv_bytes: int = sum(cache.nbytes for cache in runner.kv_caches)
+
+    def allow_custom_attention(self, suits: Callable[[Attention], bool]) -> bool:
+        """False unless every layer is plain attention on a plain cache, and suits."""
+        if not all(_is_plain(one) and suits(one) for one in self.layers.values()):
+            return False
+        if _HOOK is object:
+            for layer in self.layers.values():
+                _route_custom_attention(layer)
+        return True
+
+    def backend_metadata(
+        self,
+        positions: Tensor,  # [tokens]
+        slots: Tensor,  # [tokens]
+        block_table: Tensor,  # [sequences, blocks] int32
+        rows: list[int],  # [sequences + 1], where each sequence's tokens start
+        lengths: list[int],  # [sequences], with these tokens
+    ) -> dict[str, Any]:
+        """For a pass on vLLM's own attention backend."""
+        rows_cpu = torch.tensor(rows, dtype=torch.int32)
+        lengths_cpu = torch.tensor(lengths, dtype=torch.int32)
+        with set_current_vllm_config(self._config):
+            return build_attn_metadata(
+                attn_groups=self._runner.attn_groups,
+                num_reqs=len(lengths),
+                num_tokens=rows[-1],
+                query_start_loc_gpu=rows_cpu.to(self.device, non_blocking=True),
+                query_start_loc_cpu=rows_cpu,
+                max_query_len=int(rows_cpu.diff().max()),
+                seq_lens=lengths_cpu.to(self.device, non_blocking=True),
+                max_seq_len=max(lengths),
+                block_tables=[block_table],
+                slot_mappings=slots[None],
+                kv_cache_config=self._runner.kv_cache_config,
+                seq_lens_cpu_upper_bound=lengths_cpu,
+                positions=positions,
+            )
+
+    def run(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, metadata: dict[str, Any]
+    ) -> Tensor:
+        """[tokens, hidden]"""
+        is_padding = self._runner.input_buffers.is_padding[: len(tokens)]
+        with set_forward_context(
+            metadata,
+            self._config,
+            num_tokens=len(tokens),
+            slot_mapping=dict.fromkeys(self.layers, slots),
+            is_padding=is_padding.fill_(False),
+        ):
+            return self._runner.model(
+                input_ids=tokens,
+                positions=positions,
+                inputs_embeds=None,
+                intermediate_tensors=None,
+            )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._runner.model.compute_logits(hidden)
+
+
+def writes_cache_in_attention(layer: Attention) -> bool:
+    """Otherwise vLLM has written the pass's keys and values before it attends."""
+    return layer.get_attn_backend().forward_includes_kv_cache_update
+
+
+class _Executor(UniProcExecutor):
+    def _distributed_args(self) -> tuple[str, int, int]:
+        """vLLM's rendezvous file would outlive a drafter that is killed as it loads."""
+        _, rank, local_rank = super()._distributed_args()
+        return f"file:///proc/self/fd/{os.memfd_create('store')}", rank, local_rank
+
+
+def _close_sockets() -> None:
+    """vLLM makes process groups even for one rank, where they only listen on ports."""
+    huggingface_hub.close_session()
+    for reference in parallel_state._groups.values():
+        if group := reference():
+            group.destroy()
+    torch.distributed.destroy_process_group()
+
+
+def _is_plain(layer: Any) -> bool:
+    return (
+        type(layer) is Attention
+        and layer.get_attn_backend().__module__ in _PLAIN_CACHE_BACKENDS
+        and layer.kv_cache.dtype == layer.dtype
+        and layer.kv_cache.shape[-1] == 2 * layer.head_size
+        and not (layer.has_sink or layer.kv_sharing_target_layer_name)
+        and not getattr(layer.impl, "logits_soft_cap", None)
+        and getattr(layer.impl, "alibi_slopes", None) is None
+    )
+
+
+def _route_custom_attention(layer: Attention) -> None:
+    backend_forward = layer.impl.forward
+
+    def forward(*args: Any, output: Tensor, **kwargs: Any) -> Tensor:
+        *inputs, metadata = args
+        if not isinstance(metadata, CustomAttention):
+            return backend_forward(*args, output=output, **kwargs)
+        metadata.attend(*inputs, output=output)  # type: ignore[misc]
+        return output
+
+    layer.impl.forward = forward

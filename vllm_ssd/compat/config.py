@@ -1,0 +1,89 @@
+"""The config of a speculative method, and its say in the config of the engine."""
+
+from vllm.config import SpeculativeConfig, VllmConfig
+
+from vllm_ssd.compat.check import require, vllm_imports
+
+with vllm_imports():
+    from vllm.model_executor.model_loader.utils import get_draft_load_config
+    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+    from vllm.v1.worker.gpu.spec_decode.eagle.config import (
+        Eagle3SpeculatorConfig,
+        EagleSpeculatorConfig,
+    )
+    from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import (
+        DraftModelSpeculatorConfig,
+    )
+
+__all__ = [
+    "MethodConfig",
+    "cached_tokenizer_from_config",
+    "file_or_path_exists",
+    "get_draft_load_config",
+    "get_tokenizer",
+    "is_draft_head",
+]
+
+require(VllmConfig, "try_verify_and_update_config", "get_decode_cudagraph_query_lens")
+require(
+    DraftModelSpeculatorConfig,
+    *("configure", "apply_options", "default_model", "max_model_len"),
+    *("shares_target_positions", "supported_options", "speculator_class"),
+)
+
+_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
+
+
+class MethodConfig(DraftModelSpeculatorConfig):
+    """vLLM's class, with the two hooks of `patches/speculator-config-hooks.patch`."""
+
+    def update_vllm_config(self, config: VllmConfig) -> None:
+        """Called before the CUDA graphs are chosen, each time that a config resolves.
+
+        That is once in the process that builds it and again in the engine's, and vLLM
+        refuses a config whose graphs differ the second time.
+        """
+
+    def draft_lengths(self, config: VllmConfig) -> list[int] | None:
+        """The lengths that may be drafted at any batch size, if not just vLLM's."""
+        return None
+
+
+def is_draft_head(spec: SpeculativeConfig) -> bool:
+    """Whether the draft reads the target's hidden states."""
+    draft = spec.draft_model_config
+    return (
+        draft.speculator_config_class is not None
+        or "eagle" in draft.architecture.lower()
+        or any(head.matches(spec) for head in _HEADS)
+    )
+
+
+def _method_of(config: VllmConfig) -> MethodConfig | None:
+    method = config.speculative_config and config.speculative_config.speculator_config
+    return method if isinstance(method, MethodConfig) else None
+
+
+def _add_hooks() -> None:
+    update = VllmConfig.try_verify_and_update_config
+    query_lens = VllmConfig.get_decode_cudagraph_query_lens
+
+    def update_with_hook(config: VllmConfig) -> None:
+        update(config)
+        if method := _method_of(config):
+            method.update_vllm_config(config)
+
+    def query_lens_with_hook(config: VllmConfig, widest: int) -> dict[int, int]:
+        method, sampled = _method_of(config), widest - config.num_speculative_tokens
+        if method and sampled > 0 and (lengths := method.draft_lengths(config)):
+            return {sampled + k: config.scheduler_config.max_num_seqs for k in lengths}
+        return query_lens(config, widest)
+
+    VllmConfig.try_verify_and_update_config = update_with_hook
+    VllmConfig.get_decode_cudagraph_query_lens = query_lens_with_hook
+
+
+if not hasattr(DraftModelSpeculatorConfig, "update_vllm_config"):
+    _add_hooks()

@@ -1,0 +1,34 @@
+"""The function by which each of vLLM's unquantised layers multiplies on a CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from vllm_ssd.compat.check import require, vllm_imports
+
+with vllm_imports():
+    from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.vocab_parallel_embedding import (
+        VocabParallelEmbedding,
+    )
+
+require(utils, "dispatch_cpu_unquantized_gemm")
+
+
+def has_cpu_product(layer: Any) -> bool:
+    # The attribute must be its own: a LoRA wrapper passes on those of the layer inside.
+    return bool(vars(layer).get("cpu_linear")) and not layer.weight.is_meta
+
+
+def set_cpu_product(layer: Any, product: Callable[..., Tensor]) -> None:
+    """The product is called with the input, the layer's weight and its bias."""
+    if hasattr(utils, "set_cpu_unquantized_gemm"):
+        utils.set_cpu_unquantized_gemm(layer, product)
+    else:
+        layer.cpu_linear = product
+
+
+def may_be_tied(layer: Any) -> bool:
+    """Whether the embedding may read this layer's weight too."""
+    return isinstance(layer, VocabParallelEmbedding)

@@ -1,0 +1,48 @@
+"""The API server's `/metrics` route, and its way to reach the engines."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from vllm_ssd.compat.check import require, vllm_imports
+
+_ROUTES = "vllm.entrypoints.serve.instrumentator"
+
+
+def is_api_server() -> bool:
+    return _ROUTES in sys.modules
+
+
+def before_metrics_route(hook: Callable[[Any], None]) -> None:
+    """The hook gets each FastAPI app first, so a route that it adds hides vLLM's."""
+    with vllm_imports():
+        from vllm.entrypoints.serve.instrumentator import metrics
+        from vllm.v1.engine.core_client import AsyncMPClient
+
+    require(metrics, "attach_router")
+    require(AsyncMPClient, "call_utility_all_async", "engine_ranks_managed")
+    if hasattr(metrics, "router_hooks"):
+        metrics.router_hooks.append(hook)
+        return
+    attach_router = metrics.attach_router
+
+    def attach_router_with_hook(app: Any) -> None:
+        hook(app)
+        attach_router(app)
+
+    metrics.attach_router = attach_router_with_hook
+
+
+def vllm_registry() -> Any:
+    """It holds vLLM's own metrics, which several API servers share."""
+    with vllm_imports():
+        from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+    return get_prometheus_registry()
+
+
+async def call_every_worker(llm: Any, method: str) -> dict[int, list[Any]]:
+    """The ranks' replies, by engine. `collective_rpc` gives only the first engine's."""
+    core = llm.engine_core
+    replies = await core.call_utility_all_async("collective_rpc", method)
+    return dict(zip(core.engine_ranks_managed, replies, strict=True))
