@@ -63,12 +63,12 @@ def test_only_the_auto_fallback_takes_over_the_draft_length(tiny):
     def scheduler(spec, **args):
         return configure(tiny("llama"), spec, **args).scheduler_config.scheduler_cls
 
-    auto, theirs = ssd(tiny("llama"), options={"fallback": "auto"}), "their.Scheduler"
+    auto, theirs = ssd(tiny("llama")), "their.Scheduler"
     assert scheduler(auto).endswith("worker.scheduler.Scheduler")
-    assert scheduler(auto, async_scheduling=True).endswith(".AsyncScheduler")
     assert scheduler(auto, scheduler_cls=theirs) == theirs
     schedule = {"num_speculative_tokens_per_batch_size": [(1, 8, 2)]}
-    for spec in (None, ssd(tiny("llama")), auto | schedule):
+    waits = ssd(tiny("llama"), options={"fallback": "wait"})
+    for spec in (None, waits, auto | schedule):
         assert scheduler(spec) is None
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
+from support import oracle
 from support.models import VOCAB
 from vllm_ssd.link import notes
 from vllm_ssd.link.channel import Channel
@@ -49,22 +50,13 @@ class Loaded:
         self.static = static
         self.oracle = transformers.AutoModelForCausalLM.from_pretrained(path)
 
-    def scores(self, tokens, sampling, rows=1):
-        """vLLM's sampling rule at the last positions, with nothing cached."""
-        from vllm_ssd_kernels.noise import gumbel_noise
-
-        with torch.no_grad():
-            logits = self.oracle(torch.tensor([tokens]), logits_to_keep=rows).logits[0]
-        if not sampling.temperature:
-            return logits
-        positions = torch.arange(len(tokens) - rows, len(tokens))
-        seeds = torch.full_like(positions, sampling.seed)
-        return logits / sampling.temperature + gumbel_noise(seeds, positions, VOCAB)
+    def scores(self, tokens, sampling):
+        return oracle.scores(self.oracle, tokens, sampling.temperature, sampling.seed)
 
     def assert_fresh(self, tokens, draft, sampling):
-        scores = self.scores(tokens + draft[:-1], sampling, len(draft))
-        chosen = scores[range(len(draft)), draft]
-        assert (scores.amax(dim=1) - chosen).max() < 1e-3, (tokens, draft)
+        noise = sampling.temperature, sampling.seed
+        gaps = oracle.shortfall(self.oracle, tokens, draft, *noise)
+        assert gaps.max() < 1e-3, (tokens, draft)
 
 
 class Bench:

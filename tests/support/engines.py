@@ -12,12 +12,20 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from support import pace
+
 # Forking from a process that has imported vLLM saves most of an engine's start.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["support.preload"])
-# The fork server finds that module only through the environment.
-_paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+# Other processes find that module and the tests' plugins through the environment.
+_HERE = Path(__file__).parent
+_paths = [str(_HERE.parent), str(_HERE / "plugin")]
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [*_paths, os.environ.get("PYTHONPATH")])
+)
+sys.path.append(_paths[1])
+
+PACED, REAL_CLOCK = {pace.SWITCH: "1"}, {pace.SWITCH: "0"}
 
 DEFAULTS = {
     "dtype": "float32",
@@ -32,11 +40,10 @@ DEFAULTS = {
 
 
 def ssd(draft, k=4, options=None, **config):
-    # Every miss waits, and for long, so that a busy machine changes no count; and
-    # drafts are whole, so that the counts can be foreseen.
-    steady = {"fallback": "wait", "timeout_ms": 60_000, "draft_threshold": 0}
-    options = steady | (options or {})
-    config |= {"num_speculative_tokens": k, "speculator_options": options}
+    """The default options, but for those that are a test's subject."""
+    config["num_speculative_tokens"] = k
+    if options:
+        config["speculator_options"] = options
     return {"method": "ssd", "model": draft, **config}
 
 
@@ -47,10 +54,12 @@ class RemoteError(Exception):
 class Host:
     """A process that holds `build()`; `run(f, *args)` gives `f(that, *args)`."""
 
-    def __init__(self, build, env=None):
-        self._pipe, theirs = _context.Pipe()
-        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {})
-        self._process = _context.Process(
+    def __init__(self, build, env=None, forked=True):
+        """A forked one starts sooner, but vLLM has already chosen its platform."""
+        context = _context if forked else multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | PACED | (env or {})
+        self._process = context.Process(
             target=_serve, args=(theirs, env, _dumps(build))
         )
         self._process.start()

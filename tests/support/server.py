@@ -1,6 +1,7 @@
 """`vllm serve` on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.engines import end, wait_for
+from support.engines import PACED, end, wait_for
 
 
 class Server:
@@ -64,6 +65,7 @@ def serve(model, speculative_config, log, *flags, env=None):
     ]
     command += ["--kv-cache-memory-bytes=200000000"]
     command += ["--speculative-config", json.dumps(speculative_config)]
+    env = os.environ | PACED | (env or {})
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     server = Server(process, f"http://127.0.0.1:{port}", model, log)

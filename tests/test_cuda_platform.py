@@ -1,0 +1,245 @@
+"""What `vllm serve` would start on H100s, up to the first use of a real one."""
+
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from support import stand_in_cuda
+from support.engines import Host, RemoteError
+from support.stand_in_cuda import MEMORY
+
+from vllm_ssd.options import Options
+
+ROOT = Path(__file__).parents[1]
+OURS = "vllm_ssd.worker.scheduler."
+GIB = 1 << 30
+SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+SIZES |= {"num_hidden_layers": 28, "hidden_size": 1024, "dtype": "bfloat16"}
+TOKEN_BYTES = 28 * 8 * 2 * 128 * 2
+
+# Between them, these have each documented value of each option.
+OPTIONS = [
+    {"draft_device": "cuda:1", "budget": 16, "timeout_ms": 500, "staged": True},
+    {"draft_device": "cpu", "borrow_cores": False, "fallback": "ngram"},
+    {"fallback": "wait", "fan_out": "uniform", "draft_threshold": "auto"},
+    {"fallback": "skip", "accept_top_k": 3},
+    *map(
+        json.loads,
+        re.findall(
+            r"```json\n(\{.*?\})\n```", (ROOT / "docs/options.md").read_text(), re.S
+        ),
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def host():
+    with Host(stand_in_cuda.install, forked=False) as host:
+        yield host
+
+
+@pytest.fixture
+def cuda(host):
+    return lambda *args, **kwargs: host.run(
+        lambda _: stand_in_cuda.serve(*args, **kwargs)
+    )
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Configs alone, in the shape of Qwen3-0.6B, since no weights are loaded."""
+    import transformers
+
+    folder, paths = tmp_path_factory.mktemp("configs"), {}
+    for name in ("Qwen3", "Qwen3Moe"):
+        config = getattr(transformers, f"{name}Config")
+        paths[name] = str(folder / name)
+        architectures = [f"{name}ForCausalLM"]
+        config(architectures=architectures, **SIZES).save_pretrained(paths[name])
+    return paths
+
+
+@pytest.fixture
+def serve(cuda, models):
+    def serve(flags="", gpus=2, spec=None, target="Qwen3", **machine):
+        config = {
+            "method": "ssd",
+            "model": models["Qwen3"],
+            "num_speculative_tokens": 5,
+        }
+        config = json.dumps(config | (spec or {}))
+        argv = [models[target], "--speculative-config", config, *flags.split()]
+        replicas = cuda(argv, gpus, **machine)
+        assert all(one.graphs == one.graphs_at_first for one in replicas)
+        return replicas
+
+    return serve
+
+
+def placed(replicas):
+    return [(one.placement.gpu, one.placement.shares_gpu) for one in replicas]
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+def test_the_readmes_command(cuda, gpus):
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+    (engine,) = cuda(re.search(r"^vllm serve (.*)", readme, re.M)[1], gpus)
+    assert engine.async_scheduling and engine.scheduler == OURS + "AsyncScheduler"
+    assert engine.graphs == engine.graphs_at_first
+    assert engine.graphs[0] == "FULL_AND_PIECEWISE"
+    assert engine.query_lens == dict.fromkeys((1, 2, 4, 6), engine.max_num_seqs)
+    assert placed([engine]) == [(0, True) if gpus == 1 else (1, False)]
+    assert engine.drafter.gpus == 1 and engine.drafter.compiled
+
+
+def test_stock_speculation_is_left_as_it_is(serve):
+    (engine,) = serve(spec={"method": "draft_model"})
+    assert engine.scheduler.startswith("vllm.") and engine.method == "draft_model"
+
+
+def test_every_option_is_among_those_tried():
+    assert {name for one in OPTIONS for name in one} == {
+        f.name for f in fields(Options)
+    }
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=json.dumps)
+def test_our_options(serve, options):
+    (engine,) = serve(spec={"speculator_options": options})
+    assert engine.load.options.items() >= options.items()
+    assert engine.scheduler.startswith(OURS) == ("fallback" not in options)
+    if options.get("draft_device") == "cpu":
+        assert engine.env["VLLM_SSD_PORTABLE"] == "1" and engine.placement.cores
+        assert engine.env["CUDA_VISIBLE_DEVICES"] == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "spec", "query_lens"),
+    [
+        ("", {"enable_adaptive_verification": True}, {6}),
+        (
+            "",
+            {"num_speculative_tokens_per_batch_size": [[1, 8, 5], [9, 256, 0]]},
+            {1, 6},
+        ),
+        ("--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler", {}, {6}),
+    ],
+    ids=["adaptive verification", "a schedule", "a scheduler"],
+)
+def test_settings_that_replace_back_off(serve, flags, spec, query_lens):
+    (engine,) = serve(flags, spec=spec)
+    assert engine.scheduler.startswith("vllm.") and set(engine.query_lens) == query_lens
+
+
+def test_sync_scheduling_with_the_deprecated_graph_sizes(serve):
+    (engine,) = serve("--no-async-scheduling --cudagraph-capture-sizes 6 12 24")
+    assert engine.scheduler == OURS + "Scheduler"
+
+
+def test_eager_mode_and_the_stream_look_up(serve):
+    (engine,) = serve("--enforce-eager", env={"VLLM_SSD_STREAM_WAIT": "1"})
+    assert engine.graphs[0] == "NONE" and not engine.drafter.compiled
+
+
+def test_the_drafts_own_keys_reach_its_engine(serve):
+    spec = {
+        "quantization": "fp8",
+        "max_model_len": 512,
+        "attention_backend": "TRITON_ATTN",
+    }
+    (engine,) = serve("--kv-cache-dtype fp8", spec=spec)
+    args = engine.load.engine_args
+    assert (args["quantization"], args["max_model_len"]) == ("fp8", 512)
+    assert "kv_cache_dtype" not in args and engine.drafter.backend == "TRITON_ATTN"
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected"),
+    [
+        ("-tp 2", 2, [(0, True)]),
+        ("-tp 4", 8, [(4, False)]),
+        ("-tp 8", 8, [(0, True)]),
+        ("-pp 2", 2, [(1, True)]),
+        ("-dp 2", 2, [(0, True), (1, True)]),
+        ("-dp 2 -tp 2", 8, [(4, False), (5, False)]),
+        ("-dp 3 -tp 2", 8, [(6, False), (7, False), (4, True)]),
+        ("--device-ids 5,3", 8, [(3, False)]),
+        ("--device-ids 5", 8, [(5, True)]),
+    ],
+)
+def test_each_replica_takes_a_spare_gpu_or_shares_its_own(serve, flags, gpus, expected):
+    replicas = serve(flags, gpus)
+    assert placed(replicas) == expected
+    for one in replicas:
+        assert one.scheduler == OURS + "AsyncScheduler"
+        assert one.env["CUDA_VISIBLE_DEVICES"] == str(one.placement.gpu)
+
+
+def test_replicas_that_share_experts_do_not_back_off(serve):
+    replicas = serve("-dp 2", 8, target="Qwen3Moe")
+    assert placed(replicas) == [(2, False), (3, False)]
+    assert all(one.scheduler.startswith("vllm.") for one in replicas)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "device", "expected"),
+    [
+        ("", 8, "auto", [(3, False)]),
+        ("", 2, "auto", [(0, True)]),
+        ("", 2, "cuda:1", [(1, True)]),
+        ("-dp 2", 8, "auto", [(4, False), (3, False)]),
+    ],
+)
+def test_a_gpu_that_another_program_uses(serve, flags, gpus, device, expected):
+    spec = {"speculator_options": {"draft_device": device}}
+    assert placed(serve(flags, gpus, spec, used={1: 60 * GIB, 2: 2 * GIB})) == expected
+
+
+def test_gpus_are_counted_among_the_visible_ones(serve):
+    env = {"CUDA_VISIBLE_DEVICES": "6,2,4"}
+    (engine,) = serve("", 8, used={2: 40 * GIB}, env=env)
+    assert (
+        placed([engine]) == [(2, False)] and engine.env["CUDA_VISIBLE_DEVICES"] == "4"
+    )
+    with pytest.raises(RemoteError, match="sees 3 GPU"):
+        serve("", 8, {"speculator_options": {"draft_device": "cuda:3"}}, env=env)
+
+
+def test_a_drafter_fills_its_own_gpu_and_takes_a_twentieth_of_a_shared_one(serve):
+    (own,), (shared,) = serve(gpus=2), serve(gpus=1)
+    assert own.drafter.kv_bytes is None and own.drafter.gpu_share == 0.85
+    assert shared.drafter.kv_bytes == pytest.approx(MEMORY / 20, rel=0.1)
+    assert shared.drafter.gpu_share < 0.01
+
+
+def test_a_small_batch_needs_no_more_than_it_can_fill(serve):
+    (engine,) = serve("--max-num-seqs 2 --max-model-len 4096", gpus=1)
+    assert 2 * 4096 < engine.drafter.kv_bytes / TOKEN_BYTES < 4 * 4096
+
+
+def test_blackwell_gets_a_cache_that_our_kernel_can_read(serve):
+    (engine,) = serve(capability=(10, 0))
+    assert engine.drafter.backend == "TRITON_ATTN"
+
+
+def bench_field(_, gpus, wanted, args):
+    from vllm_ssd.measure.contenders import Contender, assign_hardware
+
+    stock, ours = (Contender(m, m, {"method": m}) for m in ("suffix", "ssd"))
+    field = stand_in_cuda.on_gpus(gpus, assign_hardware, [stock, ours], wanted, args)
+    return [(one.hardware, one.options) for one in field.contenders]
+
+
+def test_bench_moves_only_our_drafter_between_the_settings(host):
+    both, two_ranks = ["equal", "own"], {"tensor_parallel_size": 2}
+    assert host.run(bench_field, 2, both, {}) == [
+        ((("equal", "own"),), None),
+        ((("equal",),), {"draft_device": "cuda:0"}),
+        ((("own",),), {}),
+    ]
+    equal = (("equal",),)
+    assert host.run(bench_field, 2, both, two_ranks) == [(equal, None), (equal, {})]
+    with pytest.raises(RemoteError, match="no spare GPU"):
+        host.run(bench_field, 1, ["own"], {})
