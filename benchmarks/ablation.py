@@ -4,7 +4,7 @@ import harness
 from harness import ssd
 
 # Each three take turns, so their speeds can be compared closely.
-_FLAGS = "-k 5 --temperature 0 1 --repeats 1 --together 3"
+_FLAGS = "-k 5 --temperature 0 1 --repeats 1 --together 3 --hardware equal"
 # The paper's setting, in which one thing is changed at a time.
 _PAPER = {"budget": 16, "fallback": "wait", "draft_threshold": 0, "staged": False}
 _GEOMETRIC = _PAPER | {"fan_out": "geometric"}

@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: the mixed set, and `vllm-ssd` run on it."""
+"""What the benchmark scripts share: the sets of prompts, and `vllm-ssd` run on them."""
 
 import argparse
 import json
@@ -10,12 +10,17 @@ from vllm_ssd import cli
 from vllm_ssd.measure import prompts
 
 _FILES = ("mt_bench.jsonl", "humaneval.jsonl", "gsm8k.jsonl")
+_EDIT = (
+    "Rename the function `{entry_point}` to `solve`, and annotate the type of each "
+    "variable. Change nothing else.\n\n```python\n{prompt}{canonical_solution}```"
+)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("prompts", type=Path, help=f"a folder with {', '.join(_FILES)}")
     parser.add_argument("--each", type=int, default=4, help="prompts from each file")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=["mixed"])
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -25,6 +30,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def mixed_set(folder: Path, each: int) -> list[str]:
     chats = [chat for name in _FILES for chat in prompts.load(folder / name)[:each]]
     return [chat[0]["content"] for chat in chats]
+
+
+def code_edits(folder: Path, each: int) -> list[str]:
+    """HumanEval's solutions, each with an instruction that leaves most of it as is."""
+    lines = (folder / "humaneval.jsonl").read_text("utf-8-sig").splitlines()
+    return [_EDIT.format(**json.loads(line)) for line in lines[:each]]
+
+
+SETS = {"mixed": mixed_set, "edits": code_edits}
 
 
 def ssd(base: dict[str, Any] | None = None, k: int = 0, **options: Any) -> list[str]:
@@ -38,9 +52,11 @@ def ssd(base: dict[str, Any] | None = None, k: int = 0, **options: Any) -> list[
 
 
 def run(command: str, args: argparse.Namespace, *flags: str) -> int:
-    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        for text in mixed_set(args.prompts, args.each):
-            print(json.dumps({"prompt": text}), file=file, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, f"{name}.jsonl") for name in args.sets]
+        for file in files:
+            texts = SETS[file.stem](args.prompts, args.each)
+            file.write_text("\n".join(json.dumps({"prompt": text}) for text in texts))
         pair = ["--model", args.model, "--draft", args.draft]
-        work = ["--prompts", file.name, "--max-tokens", str(args.max_tokens)]
+        work = ["--prompts", *map(str, files), "--max-tokens", str(args.max_tokens)]
         return cli.main([command, *pair, *work, *flags])

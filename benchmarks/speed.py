@@ -1,4 +1,4 @@
-"""`vllm-ssd bench` or `plan` on the mixed set. Further flags are passed on."""
+"""`vllm-ssd bench` or `plan` on public prompts. Further flags are passed on."""
 
 import harness
 

@@ -3,13 +3,12 @@
 import json
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
+from support.commands import run
 
-from vllm_ssd import cli
-from vllm_ssd.measure import prompts, report, results
-from vllm_ssd.measure.records import Answer, Guesses, Machine
+from vllm_ssd.measure import prompts
+from vllm_ssd.measure.records import Guesses
 from vllm_ssd.measure.replay import replay
 from vllm_ssd.policy.budget import Budget
 from vllm_ssd.policy.forecast import Curve
@@ -25,15 +24,6 @@ LINES = {
         json.dumps({"question": TEXTS[2], "answer": "3"}),
     ],
 }
-
-
-def run(capsys, *argv):
-    try:
-        code = cli.main(list(map(str, argv)))
-    except SystemExit as exit:
-        code = exit.code
-    out, err = capsys.readouterr()
-    return code, out + err
 
 
 def test_help_imports_nothing_heavy():
@@ -84,6 +74,7 @@ def test_a_bad_line_is_named_before_any_model_is_sought(tmp_path, capsys, line, 
         (["--json", "same", "--prompts", "same"], "different files"),
         (["--prompts", "/dev/null"], "no prompts"),
         (["--prompts", "/dev/zero"], "over 64 MiB"),
+        (["--hardware", "spare"], "invalid choice"),
         (["--methods"], "Nothing to run"),
         (["--speculative-config", "{}"], 'needs a "method"'),
         (["--speculative-config", '{"method":"ssd","speculator_options":3}'], "object"),
@@ -92,44 +83,6 @@ def test_a_bad_line_is_named_before_any_model_is_sought(tmp_path, capsys, line, 
 def test_bad_arguments(capsys, argv, cause):
     code, said = run(capsys, "bench", *PAIR, *argv)
     assert code and cause in said
-
-
-def test_figures():
-    answers = [Answer(0, [1] * 7, [0.1, 0.3, 0.5]), Answer(1, [2] * 5, [0.3, 0.5, 0.9])]
-    counters = Counter(seconds=2, verified_drafts=12)
-    machine, plain = Machine("GPU", 2, 100, 10), {0: [1] * 7, 1: [3] * 5}
-    stock = results.figures(answers, counters, 50, machine, plain)
-    assert stock["tokens_per_second_per_device"] == 3 and stock["same_as_plain"] == 1
-    assert stock["tokens_per_round"] == 2.5 and stock["hit_rate"] is None
-    assert stock["ttft_ms_median"] == stock["itl_ms_median"] == pytest.approx(200)
-    assert stock["flops_per_token"] == (16 * 100 + 28 * 10) / 10
-    counters.update(ssd_drafter_tokens=150, ssd_hits=3, ssd_lookups=4)
-    ours = results.figures(answers, counters, 50, machine, None)
-    assert ours["flops_per_token"] == (16 * 100 + 100 * 10) / 10
-    assert ours["hit_rate"] == 0.75 and ours["same_as_plain"] is None
-
-
-def test_the_table_compares_each_methods_best_and_shows_text_as_it_is(capsys):
-    def timed(method, label, devices, *seconds):
-        answers, machine = (
-            [Answer(0, [1] * 12, [0.1, 1])],
-            Machine("GPU", devices, 1, 1),
-        )
-        repeats = [
-            results.figures(answers, Counter(seconds=s), 0, machine, None)
-            for s in seconds
-        ]
-        return results.Run(
-            method, label, {}, 1, 0.0, "GPU", devices, devices > 1, repeats
-        )
-
-    failed = results.Run("eagle", "[bold]x", {}, 1, 0.0, error="[/red] :cat:")
-    stock = [timed("stock", "slow", 1, 4), timed("stock", "quick", 1, 2, 3, 9)]
-    report.show([*stock, timed("ssd", "ours", 2, 2), failed])
-    said = capsys.readouterr().out
-    assert "ours is 1.50x quick (0.75x per device)" in said and "x slow" not in said
-    assert "ours had no GPU" in said and "quick had no GPU" not in said
-    assert "[bold]x failed: [/red] :cat:" in said
 
 
 def test_replay():
@@ -186,6 +139,12 @@ class TestDoctor:
         monkeypatch.setattr("vllm_ssd.plugin.version", lambda name: "0.34.0")
         code, said = run(capsys, "doctor")
         assert code == 1 and "FAIL vLLM" in said and "uv pip install" in said
+
+    def test_a_vllm_that_lacks_a_private_name(self, capsys, monkeypatch):
+        monkeypatch.delitem(sys.modules, "vllm_ssd.compat.host", raising=False)
+        monkeypatch.delattr("vllm.utils.torch_utils._cgroup_cpu_limit")
+        code, said = run(capsys, "doctor")
+        assert code == 1 and "FAIL internals" in said and "_cgroup_cpu_limit" in said
 
     def test_a_device_that_is_not_there(self, tiny, capsys):
         spec = {

@@ -1,11 +1,14 @@
 """`bench` and `plan`, end to end on a tiny pair."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.commands import run as command
+from support.engines import PACED
 
 from vllm_ssd import trace
 
@@ -13,34 +16,54 @@ ENGINE = {"dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0
 ENGINE["kv_cache_memory_bytes"] = 1 << 26
 
 
-def run(tiny, command, *argv):
+def run(tiny, name, *argv, cores=()):
     pair = "--model", tiny("qwen3"), "--draft", tiny("qwen3", error=0.01)
     program = Path(sys.executable).with_name("vllm-ssd")
     shared = "--engine-args", json.dumps(ENGINE), "--max-tokens", "24", "-k", "3"
     return subprocess.run(
-        [program, command, *pair, *shared, *argv], stdout=subprocess.PIPE, text=True
+        [program, name, *pair, *shared, *argv],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | PACED,
+        preexec_fn=lambda: os.sched_setaffinity(0, cores or os.sched_getaffinity(0)),
     )
 
 
-def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path):
+def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, capsys):
     saved, plot, timeline = (tmp_path / name for name in ("a.json", "b.png", "c.json"))
-    waits = {"method": "ssd", "speculator_options": {"fallback": "wait"}}
     done = run(
         tiny,
-        *("bench", "--methods", "plain", "--budget", "4", "--concurrency", "1", "8"),
-        *("--speculative-config", '{"method": "no_such"}'),
-        *("--speculative-config", json.dumps(waits), "--temperature", "1"),
-        *("--json", saved, "--plot", plot, "--trace", timeline),
+        *("bench", "--methods", "plain", "suffix", "ssd", "--concurrency", "1", "8"),
+        *("--speculative-config", '{"method": "no_such"}', "--temperature", "1"),
+        *("--json", saved, "--plot", plot, "--trace", timeline, "--together", "5"),
+        cores=all_cores,
     )
     assert done.returncode == 1 and "no_such K=3 failed" in done.stdout
-    assert "x plain (" in done.stdout
+    assert "x plain (" in done.stdout and "x stock, suffix K=3 (" in done.stdout
+    assert "interpreter" not in done.stdout and "did not keep" not in done.stdout
+    capsys.readouterr()
+    assert command(capsys, "report", saved) == (0, done.stdout)
     content = json.loads(saved.read_text())
-    assert content["format"] == 1 and content["versions"]["vllm"]
-    runs = {(one["method"], one["concurrency"]): one for one in content["runs"]}
+    assert content["format"] == 2 and content["versions"]["vllm"]
+    runs, own = (
+        {
+            (r["method"], r["concurrency"]): r
+            for r in content["runs"]
+            if n in r["hardware"]
+        }
+        for n in ("equal", "own")
+    )
     assert runs["no_such", 1]["error"] and len(runs["ssd", 8]["repeats"]) == 2
+    # With a memory of earlier answers, the second repeat would copy the first.
+    assert runs["suffix", 1]["repeats"][1]["tokens_per_round"] < 1.3
+    if "TRITON_INTERPRET" in os.environ and len(all_cores) > 1:
+        assert own["plain", 1]["devices"] == own["ssd", 1]["target_cores"]
+        assert own["plain", 1]["devices"] < own["ssd", 1]["devices"] == len(all_cores)
+        assert own["ssd", 1]["repeats"][0]["same_as_plain"] == 6
     for load, answers in ((1, 6), (8, 8)):
         plain, ours = (runs[method, load]["repeats"][0] for method in ("plain", "ssd"))
         assert ours["same_as_plain"] == ours["answers"] == answers
+        assert plain["decode_tokens_per_second"] > 0 < ours["decode_tokens_per_second"]
         assert ours["tokens_per_round"] > 1.3 > plain["tokens_per_round"] == 1
         assert (
             ours["flops_per_token"] > plain["flops_per_token"] and ours["hit_rate"] > 0

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.engines import Engine, generate, speculator_of, tokens_of
+from support.engines import REAL_CLOCK, Engine, generate, speculator_of, ssd, tokens_of
 from support.models import random_prompts
 
 PARAMS = {"temperature": 1, "seed": 1, "max_tokens": 80}
@@ -17,8 +17,8 @@ def plain(tiny):
 
 @pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
 def engine(request, tiny):
-    spec = {"method": "ssd", "model": tiny("qwen3"), "num_speculative_tokens": 4}
-    with Engine(tiny("qwen3"), spec, async_scheduling=request.param) as engine:
+    model, args = tiny("qwen3"), {"async_scheduling": request.param}
+    with Engine(model, ssd(model), REAL_CLOCK, **args) as engine:
         yield engine
 
 

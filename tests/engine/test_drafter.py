@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.bench import MAX_LEN, SLOTS, Bench, K, Loaded
-from support.engines import Host
+from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
 from vllm_ssd.link import notes
@@ -27,7 +27,7 @@ SETUPS = {
 def host(request, tiny):
     family, *setup = SETUPS[request.param]
     path = tiny(family)
-    with Host(lambda: Loaded(path, *setup)) as host:
+    with Host(lambda: Loaded(path, *setup), REAL_CLOCK) as host:
         host.setup = request.param
         yield host
 

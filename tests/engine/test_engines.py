@@ -1,7 +1,15 @@
 """Engine settings and odd pairs. A draft is its own target, so it must be accepted."""
 
 import pytest
-from support.engines import Engine, RemoteError, generate, speculator_of, ssd, tokens_of
+from support.engines import (
+    Engine,
+    RemoteError,
+    generate,
+    speculator_of,
+    ssd,
+    switch_fallback,
+    tokens_of,
+)
 from support.models import DRAFT, VOCAB, random_prompts
 
 from vllm_ssd.options import Options
@@ -60,7 +68,9 @@ class TestSmallCache:
     def test_a_request_outgrows_the_draft(self, engine, plain_llama):
         assert engine.run(lambda llm: llm.model_config.max_model_len) == 256
         params = [{"max_tokens": 60}, {"max_tokens": 20}]
+        engine.run(switch_fallback, "wait")  # Or guesses would lower the acceptance.
         tokens, grown = check(engine, plain_llama, random_prompts(180, 5), params)
+        engine.run(switch_fallback, "auto")
         assert len(tokens[0]) == 60 and grown["misses_not_followed"] > 20
 
     def test_backs_off_under_load_and_recovers(self, engine, plain_llama):
@@ -108,14 +118,16 @@ def test_context_limit_padding_and_reused_slots(
 
 
 def test_one_family_drafts_for_another(tiny, plain_llama):
-    """Nothing is accepted here, so nearly every step waits for the drafter."""
+    """Nothing is accepted here, so nearly every step misses, and waits."""
 
     def shorten_deadline(llm):
         speculator_of(llm)._link.client._options = Options(timeout_ms=0.01)
 
     prompts = random_prompts(5, 9)
     params = {"temperature": 1, "seed": 9, "max_tokens": 100}
-    with Engine(tiny("llama"), ssd(tiny("qwen3"), options={"budget": 16})) as engine:
+    with Engine(
+        tiny("llama"), ssd(tiny("qwen3"), options={"fallback": "wait"})
+    ) as engine:
         tokens, grown = check(engine, plain_llama, prompts, params, acceptance=0)
         assert grown["timeouts"] == 0 and grown["acceptance"] < 0.5
         # How many drafts now arrive in time is up to the machine.
@@ -128,10 +140,11 @@ def test_stock_speculation_still_works_after_ssd_in_the_process(tiny, plain_llam
     def choose(llm):
         from vllm.v1.worker.gpu import model_runner
 
-        from vllm_ssd.worker import verifier
+        from vllm_ssd.compat.sampler import choose_verifier_with
+        from vllm_ssd.worker.verifier import verifier_class
 
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
-        verifier.install()
+        choose_verifier_with(verifier_class)
         spec = runner.speculative_config
         made = model_runner.RejectionSampler(runner.sampler, spec, runner.device)
         return type(made).__name__, tokens_of(generate(llm, random_prompts(9), {}))

@@ -7,11 +7,11 @@ import signal
 import pytest
 import torch
 from support.bench import Bench, Loaded
-from support.engines import Engine, Host, generate, ssd, tokens_of
+from support.engines import REAL_CLOCK, Engine, Host, generate, ssd, tokens_of
 from support.models import random_prompts
 from support.no_reads import HostRead, no_host_reads
 
-from vllm_ssd.plugin import STREAM_WAIT
+from vllm_ssd.options import STREAM_WAIT
 
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = {"temperature": 1, "seed": 2, "max_tokens": 80}
@@ -59,7 +59,7 @@ def static_rounds(loaded, options):
 
 def test_the_round_reads_nothing_and_keeps_its_shapes(tiny):
     path = tiny("qwen3")
-    with Host(lambda: Loaded(path, static=True)) as host:
+    with Host(lambda: Loaded(path, static=True), REAL_CLOCK) as host:
         for options in ({}, {"verify": "ratio", "saguaro_c": 0.5}):
             first, second = host.run(static_rounds, options)
             assert first == second

@@ -70,6 +70,26 @@ class TestLossless:
         assert (grown["accepted_tokens"] > 10) == (fallback == "ngram")
 
 
+def cores_in_each_pass(llm):
+    runner, seen = llm.llm_engine.model_executor.driver_worker.model_runner, set()
+    runner.model.register_forward_hook(
+        lambda *_: seen.add(frozenset(os.sched_getaffinity(0)))
+    )
+    generate(llm, PROMPTS, {})
+    return seen
+
+
+@pytest.mark.parametrize("borrows", [True, False])
+def test_borrow_cores(tiny, all_cores, borrows):
+    if "TRITON_INTERPRET" not in os.environ or len(all_cores) < 2:
+        pytest.skip("needs a CPU target and two cores")
+    spec = ssd(tiny("qwen3"), options={"borrow_cores": borrows})
+    with Engine(tiny("qwen3"), spec, cores=all_cores) as engine:
+        used = set().union(*engine.run(cores_in_each_pass))
+        drafters = os.sched_getaffinity(engine.stats()["drafter_pid"])
+    assert used == (all_cores if borrows else all_cores - drafters)
+
+
 def confidences(llm):
     """vLLM's manager needs CUDA graphs; this is what it reads after each `propose`."""
     speculator, seen = speculator_of(llm), []
@@ -95,7 +115,8 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
         from vllm_ssd.worker import launch, speculator
 
         launch.note_words = speculator.note_words = lambda *_: SHORT
-        spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.5})
+        # Adaptive verification turns back-off off, and so does this fallback.
+        spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.5, "fallback": "wait"})
         return LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
 
     with Host(build) as host:

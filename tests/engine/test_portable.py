@@ -1,9 +1,34 @@
 """Plain vLLM is the other tests' oracle, so here it meets one of its own."""
 
+import os
+
 import pytest
 import torch
-from support.engines import Engine
+from psutil import cpu_count
+from support.engines import DEFAULTS, Engine, Host
 from support.models import random_prompts
+
+
+@pytest.mark.parametrize("quota", [1.5, None])
+def test_threads_keep_within_a_containers_quota(tiny, all_cores, quota):
+    if (
+        "TRITON_INTERPRET" not in os.environ
+        or min(len(all_cores), cpu_count(False)) < 2
+    ):
+        pytest.skip("needs the portable platform and two cores")
+    model = tiny("qwen3")
+
+    def build():
+        from vllm import LLM
+        from vllm.utils import torch_utils
+
+        del os.environ["OMP_NUM_THREADS"]
+        os.sched_setaffinity(0, all_cores)
+        torch_utils._cgroup_cpu_limit = lambda: quota
+        return LLM(model, **DEFAULTS)
+
+    with Host(build) as host:
+        assert (host.run(lambda llm: torch.get_num_threads()) == 1) == bool(quota)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "windowed"])

@@ -5,6 +5,7 @@ import os
 import pytest
 from support.engines import Engine, ssd, wait_for
 from support.models import DRAFT, TARGET
+from support.oracle import audit
 from support.server import serve
 
 from vllm_ssd import trace
@@ -19,7 +20,6 @@ SAMPLING = {
     "sampled": {"max_tokens": 20, "temperature": 1, "seed": 1},
     "top-p": {"max_tokens": 20, "temperature": 1, "top_p": 0.8, "seed": -2},
 }
-OPTIONS = {"budget": 8}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def engine(request, tmp_path_factory, all_cores):
     path = tmp_path_factory.mktemp("trace") / "trace.json"
     with Engine(
         TARGET,
-        ssd(DRAFT, options=OPTIONS),
+        ssd(DRAFT),
         env={trace.SWITCH: str(path)},
         async_scheduling=is_async,
         enforce_eager=not is_async,
@@ -58,7 +58,7 @@ def test_the_scheduler_is_the_one_asked_for(engine):
     name = engine.run(
         lambda llm: type(llm.llm_engine.engine_core.engine_core.scheduler)
     )
-    assert name.__name__ == engine.scheduler
+    assert name.__name__ == engine.scheduler and name.__module__.startswith("vllm_ssd.")
 
 
 def test_warm_up_is_not_counted(engine):
@@ -71,8 +71,14 @@ def test_same_tokens_as_plain(engine, plain, sampling, batch):
     with engine.counting() as grown:
         tokens = engine.tokens(PROMPTS[-batch:], SAMPLING[sampling])
     assert tokens == expected(plain, sampling)[-batch:]
-    assert grown["acceptance"] > 0.15
-    assert 0 < grown["hits"] <= grown["lookups"]
+    assert grown["acceptance"] > 0.3
+    assert grown["hits"] > grown["lookups"] / 2
+
+
+@pytest.mark.parametrize("sampling", ["greedy", "sampled"])
+def test_each_draft_is_the_draft_models_own(engine, sampling):
+    found = audit(engine, DRAFT, PROMPTS[:2], SAMPLING[sampling])
+    assert found.drafted > 15 and found.fidelity == 1
 
 
 def test_drafting_overlaps_verification(engine):
@@ -132,8 +138,8 @@ class TestServed:
     @staticmethod
     def server(tmp_path_factory):
         log = tmp_path_factory.mktemp("server") / "log"
-        env = os.environ | {"VLLM_LOG_STATS_INTERVAL": "1"}
-        spec = ssd(DRAFT, options=OPTIONS)
+        env = {"VLLM_LOG_STATS_INTERVAL": "1"}
+        spec = ssd(DRAFT)
         with serve(TARGET, spec, log, "--async-scheduling", env=env) as server:
             yield server
 
@@ -175,7 +181,7 @@ class TestServed:
 
 @pytest.fixture(scope="module")
 def self_drafting():
-    with Engine(DRAFT, ssd(DRAFT, options={"budget": 2})) as engine:
+    with Engine(DRAFT, ssd(DRAFT)) as engine:
         yield engine
 
 

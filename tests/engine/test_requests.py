@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.engines import Engine, generate, ssd, tokens_of, wait_for
 from support.models import random_prompts
+from support.oracle import audit
 
 ARGS = {
     "max_num_batched_tokens": 32,
@@ -27,7 +28,7 @@ def plain(tiny):
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    spec = ssd(tiny("qwen3", error=0.01), options={"budget": 8})
+    spec = ssd(tiny("qwen3", error=0.01))
     with Engine(tiny("qwen3"), spec, async_scheduling=True, **ARGS) as engine:
         yield engine
 
@@ -43,7 +44,6 @@ def compare(engine, plain):
             ends = [(o.text, o.finish_reason, o.stop_reason) for o in a.outputs]
             assert ends == [(o.text, o.finish_reason, o.stop_reason) for o in b.outputs]
         assert grown["acceptance"] > acceptance
-        assert grown["hits"] <= grown["lookups"]
         return ours, theirs
 
     return compare
@@ -72,6 +72,13 @@ def test_there_are_hits_misses_and_rejections(engine):
         engine.tokens(PROMPTS, {"max_tokens": 150})
     assert 0.5 < grown["acceptance"] < 0.95
     assert grown["hits"] > grown["lookups"] / 2
+
+
+@pytest.mark.parametrize("params", [{}, {"temperature": 1, "seed": 8}], ids=str)
+def test_each_draft_is_the_draft_models_own(engine, tiny, params):
+    prompts = random_prompts(3, 31, 70, seed=3)
+    found = audit(engine, tiny("qwen3", error=0.01), prompts, params)
+    assert found.drafted > 60 and found.fidelity == 1
 
 
 def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowd(engine):

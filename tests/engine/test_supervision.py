@@ -16,10 +16,6 @@ PROMPTS = random_prompts(9, 30)
 PARAMS = {"temperature": 1, "seed": 5, "max_tokens": 120, "ignore_eos": True}
 
 
-def with_default_deadline(tiny):
-    return ssd(tiny("llama"), options={"timeout_ms": "auto"})
-
-
 @pytest.fixture(scope="module")
 def expected(tiny):
     with Engine(tiny("llama")) as plain:
@@ -29,7 +25,7 @@ def expected(tiny):
 @pytest.fixture(scope="module")
 def engines(tiny):
     """Two on one host, started at once."""
-    spec = with_default_deadline(tiny)
+    spec = ssd(tiny("llama"))
     with ThreadPoolExecutor() as pool:
         started = list(pool.map(lambda _: Engine(tiny("llama"), spec), range(2)))
     with started[0], started[1]:
@@ -128,7 +124,7 @@ def test_the_drafter_goes_with_its_worker(engines):
 
 @pytest.mark.parametrize("multiprocess", ["0", "1"])
 def test_deleting_the_llm_ends_the_drafter(tiny, expected, multiprocess):
-    model, spec = tiny("llama"), with_default_deadline(tiny)
+    model, spec = tiny("llama"), ssd(tiny("llama"))
 
     def use_and_delete(_):
         import gc

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from vllm_ssd.cli import bench, demo, doctor, plan
+from vllm_ssd.cli import bench, demo, doctor, plan, report
 from vllm_ssd.errors import explain
 
 
@@ -12,7 +12,7 @@ def main(argv: list[str] | None = None) -> int:
         prog="vllm-ssd", description="Speculative speculative decoding for vLLM."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, bench, plan, doctor):
+    for command in (demo, bench, report, plan, doctor):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

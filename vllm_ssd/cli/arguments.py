@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,11 @@ def add_pair(parser: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
-def add_prompts(parser: argparse.ArgumentParser) -> None:
+def add_prompts(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument(
         "--prompts",
         type=Path,
+        nargs="+" if several else None,
         metavar="FILE",
         help="text lines, or JSON Lines with prompt, messages, turns or question "
         "(default: six built in)",
@@ -85,6 +87,22 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="new tokens for each prompt (default: 128)",
     )
+
+
+def add_plot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plot",
+        type=output_file,
+        metavar="OUT",
+        help="draw the results in a .png, .svg or .pdf",
+    )
+
+
+def check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, not {path.name!r}.")
+    if path and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: uv pip install matplotlib")
 
 
 def add_trace(parser: argparse.ArgumentParser) -> None:

@@ -1,22 +1,26 @@
 """`vllm-ssd bench`: plain decoding, stock speculation and SSD, on the same prompts."""
 
 import argparse
+import os
 from dataclasses import asdict
 from functools import partial
-from importlib.util import find_spec
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, whole
-from vllm_ssd.options import MAX_BUDGET, Options
-from vllm_ssd.plugin import METHOD
+from vllm_ssd.measure.contenders import HARDWARE, Contender, assign_hardware
+from vllm_ssd.options import MAX_BUDGET, METHOD, Options
 
-if TYPE_CHECKING:
-    from vllm_ssd.measure.race import Contender
-
-_METHODS = ("plain", "draft_model", METHOD, "ngram")
+_METHODS = ("plain", "ngram", "suffix", "draft_model", METHOD)
 _K = "num_speculative_tokens"
+# What a method gets unless its --speculative-config says otherwise.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    # vLLM verifies K rows even when nothing matched, so a short match beats none.
+    "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 5},
+    # With its memory of earlier answers, it would replay each repeat from the last.
+    "suffix": {"suffix_decoding_corpus_tokens": 0},
+}
 
 
 def add_parser(commands: Any) -> None:
@@ -24,15 +28,23 @@ def add_parser(commands: Any) -> None:
         "bench", help="compare plain decoding, stock speculation and SSD"
     )
     arguments.add_pair(parser, required=True)
-    arguments.add_prompts(parser)
+    arguments.add_prompts(parser, several=True)
 
     sweep = partial(arguments.add_sweep, parser)
     parser.add_argument(
         "--methods",
         nargs="*",
         choices=_METHODS,
-        default=_METHODS[:3],
-        help="(default: all but ngram)",
+        default=_METHODS,
+        help="(default: all)",
+    )
+    parser.add_argument(
+        "--hardware",
+        nargs="+",
+        choices=HARDWARE,
+        default=list(HARDWARE),
+        help="equal: every method gets the same devices. own: every target does, and "
+        "the drafter of ssd gets more (default: both)",
     )
     parser.add_argument(
         "--speculative-config",
@@ -58,25 +70,31 @@ def add_parser(commands: Any) -> None:
         help="engines to load at once; they take turns, so that a machine whose speed "
         "drifts treats them alike (default: 1)",
     )
-    output = {"type": arguments.output_file, "metavar": "OUT"}
-    parser.add_argument("--json", help="save the results as each run ends", **output)
-    parser.add_argument("--plot", help="draw them in a .png, .svg or .pdf", **output)
+    parser.add_argument(
+        "--json",
+        type=arguments.output_file,
+        metavar="OUT",
+        help="save the results as each run ends, for vllm-ssd report",
+    )
+    arguments.add_plot(parser)
     arguments.add_trace(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    from vllm_ssd.measure import plots, prompts, report, results
+    from vllm_ssd.measure import plots, prompts, report
     from vllm_ssd.measure.race import Race, Settings
+    from vllm_ssd.measure.saved import Results
 
     _check_files(args)
-    entrants, chats = contenders(args), prompts.load(args.prompts)
-    tokens = prompts.tokenize(
-        prompts.at_least(max(args.concurrency), chats), args.model, args.engine_args
+    entrants = contenders(args)
+    sets = prompts.load_sets(
+        args.prompts or [], max(args.concurrency), args.model, args.engine_args
     )
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    field = assign_hardware(entrants, args.hardware, args.engine_args)
     settings = Settings(
         args.model,
-        len(chats),
         args.max_tokens,
         list(dict.fromkeys(args.concurrency)),
         list(dict.fromkeys(map(float, args.temperature))),
@@ -85,28 +103,28 @@ def _run(args: argparse.Namespace) -> int:
         args.engine_args,
         arguments.start_trace(args.trace),
     )
-    race = Race(entrants, tokens, settings)
-    recorded: dict[str, Any] = asdict(settings) | {"draft": args.draft}
+    race = Race(field, sets, settings)
+    recorded: dict[str, Any] = asdict(settings)
+    recorded |= {"draft": args.draft, "prompts": sum(one.size for one in sets)}
     recorded["engine_args"].pop("hf_token", None)
     del recorded["env"]
 
     def save() -> None:
         if args.json:
-            results.save(args.json, recorded, race.runs)
+            Results.of_this_machine(recorded, race.runs).save(args.json)
 
     try:
         race.run(save)
     finally:
-        report.show(race.runs)
+        results = Results.of_this_machine(recorded, race.runs)
+        report.show(results)
         if args.plot and any(run.repeats for run in race.runs):
-            plots.draw(args.plot, race.runs)
+            plots.draw(args.plot, [results])
     return int(any(run.error for run in race.runs))
 
 
-def contenders(args: argparse.Namespace) -> list["Contender"]:
+def contenders(args: argparse.Namespace) -> list[Contender]:
     """Plain decoding comes first, since the others' tokens are compared with its."""
-    from vllm_ssd.measure.race import Contender
-
     found = [Contender("plain", "plain", None)] if "plain" in args.methods else []
     configs = [{"method": method} for method in args.methods if method != "plain"]
     for given in configs + args.speculative_config:
@@ -118,7 +136,10 @@ def contenders(args: argparse.Namespace) -> list["Contender"]:
                 sampled = options.verify == "ratio"
                 method += " (lossy)" * (options.accept_top_k > 1)
             sampled &= any(args.temperature)
-            found.append(Contender(method, _label(config, args.draft), config, sampled))
+            label, defaults = _label(config, args.draft), _DEFAULTS.get(method, {})
+            if not defaults.keys() & config.keys():
+                config = config | defaults
+            found.append(Contender(method, label, config, sampled))
     if not found:
         raise ValueError("Nothing to run: name --methods or a --speculative-config.")
     return list({one.label: one for one in found}.values())
@@ -159,14 +180,10 @@ def _label(config: dict[str, Any], draft: str) -> str:
 
 
 def _check_files(args: argparse.Namespace) -> None:
-    paths = [p.resolve() for p in (args.prompts, args.json, args.plot, args.trace) if p]
+    given = *(args.prompts or ()), args.json, args.plot, args.trace
+    paths = [path.resolve() for path in given if path]
     if len(set(paths)) < len(paths):
         raise ValueError(
             "--prompts, --json, --plot and --trace must be different files."
         )
-    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(
-            f"--plot must end in .png, .svg or .pdf, not {args.plot.name!r}."
-        )
-    if args.plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: uv pip install matplotlib")
+    arguments.check_plot(args.plot)

@@ -1,27 +1,30 @@
 """An engine under a stopwatch. It lives in a `Remote`."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
+import psutil
 import torch
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 import vllm_ssd
+from vllm_ssd.compat.host import cpu_quota
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.size import flops
-from vllm_ssd.options import Options
-from vllm_ssd.plugin import METHOD
-from vllm_ssd.worker.placement import available_cores
+from vllm_ssd.options import METHOD, Options
+from vllm_ssd.worker.cores import TargetCores
+from vllm_ssd.worker.placement import Placement, available_cores
 
 
 class TimedEngine:
     def __init__(self, model: str, spec: dict | None, args: dict[str, Any]) -> None:
-        self._cores = len(available_cores())
+        self._cores = max(1, int(min(len(available_cores()), cpu_quota())))
         defaults = {
             "enable_prefix_caching": False,  # Each prompt is sent many times.
             "disable_log_stats": False,  # They count the drafted tokens.
@@ -54,6 +57,14 @@ class TimedEngine:
         )
         yield Machine(device, devices, flops(target), draft_flops, shares_gpu)
 
+    def keep_to(self, split: Placement, leave_free: bool) -> Iterator[int]:
+        """Keeps a CPU target off a drafter's cores, as ours would, or gives them back.
+
+        Gives the cores that the engine is left with.
+        """
+        self._llm.collective_rpc(_keep_to, args=(split, leave_free))
+        yield split.target_threads if leave_free else self._cores
+
     def answer(
         self,
         prompts: dict[int, list[int]],  # By the seed that each is sampled with.
@@ -65,7 +76,9 @@ class TimedEngine:
         """Each answer as it ends, and then what the engine counted meanwhile."""
         engine, waiting = self._llm.llm_engine, list(prompts.items())[::-1]
         running: dict[str, tuple[float, Answer]] = {}
+        grown: Any = Counter()
         before, began = self._counters(), time.perf_counter()
+        stepped = began
         while waiting or running:
             while waiting and len(running) < concurrency:
                 (seed, tokens), name = waiting.pop(), str(next(self._ids))
@@ -79,27 +92,49 @@ class TimedEngine:
                 running[name] = time.perf_counter(), Answer(seed, [], [])
                 (request,) = engine.renderer.render_cmpl([{"prompt_token_ids": tokens}])
                 engine.add_request(name, request, params)
-            for output in engine.step():
+            decoding = all(answer.tokens for _, answer in running.values())
+            outputs = engine.step()
+            earlier, stepped = stepped, time.perf_counter()
+            if decoding:
+                grown["decode_seconds"] += stepped - earlier
+            for output in outputs:
                 sent, answer = running[output.request_id]
-                answer.tokens.extend(output.outputs[0].token_ids)
-                answer.arrivals.append(time.perf_counter() - sent)
+                answer.tokens.extend(new := output.outputs[0].token_ids)
+                answer.arrivals.append(stepped - sent)
+                grown["decode_tokens"] += len(new) * decoding
                 if output.finished:
                     yield running.pop(output.request_id)[1]
-        grown: Counter = Counter({"seconds": time.perf_counter() - began})
+        grown["seconds"] = time.perf_counter() - began
         grown.update(self._counters())
         grown.subtract(before)
         yield grown
 
-    def _counters(self) -> Counter:
-        counters: Counter = Counter()
+    def _counters(self) -> dict[str, float]:
+        counters: dict[str, float] = defaultdict(float)
         for metric in self._llm.get_metrics():
             if metric.name == "vllm:spec_decode_num_draft_tokens":
                 counters["verified_drafts"] += metric.value
-        if self._is_ssd:
-            stats = vllm_ssd.stats(self._llm)
-            counters.update({f"ssd_{name}": n or 0 for name, n in stats.items()})
+        stats = vllm_ssd.stats(self._llm) if self._is_ssd else {}
+        counters.update({f"ssd_{name}": n or 0 for name, n in stats.items()})
+        if current_platform.is_cpu():
+            counters["target_cpu_seconds"] = _cpu_seconds(stats.get("drafter_pid"))
         if type(current_platform).__name__ == "PortablePlatform":
             from vllm_ssd.portable.kernels import interpreted_launches
 
             counters["interpreted"] = sum(interpreted_launches().values())
         return counters
+
+
+def _keep_to(worker: Any, split: Placement, leave_free: bool) -> None:
+    ranks = worker.parallel_config.local_world_size
+    TargetCores(split, ranks).borrow(not leave_free)
+
+
+def _cpu_seconds(drafter: int | None) -> float:
+    """Of this process and of vLLM's workers below it, but not of our drafter."""
+    seconds = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.pid != drafter:
+                seconds += sum(child.cpu_times()[:2])
+    return seconds

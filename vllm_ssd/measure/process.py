@@ -31,11 +31,10 @@ class Remote:
         )
         self._process.start()
         theirs.close()
-        try:
-            list(self._replies())
-        except BaseException:
-            self.close()
-            raise
+
+    def wait_until_built(self) -> None:
+        """A `with` block calls this. Until then, several can be built at once."""
+        list(self._replies())
 
     def stream(self, method: str, *args: Any) -> Iterator[Any]:
         """What that generator method yields."""
@@ -56,6 +55,11 @@ class Remote:
         self._pipe.close()
 
     def __enter__(self) -> Self:
+        try:
+            self.wait_until_built()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *error: object) -> None:

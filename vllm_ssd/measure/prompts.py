@@ -1,8 +1,9 @@
 """Prompts to measure on: ours, or those in a user's file."""
 
+import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Chat = list[dict[str, Any]]
 
@@ -20,6 +21,29 @@ BUILT_IN = (
     "Mia buys 3 notebooks at 4 dollars each and 5 pens at 2 dollars each, and pays "
     "with a 50 dollar note. How much change does she get? Show each step.",
 )
+
+
+class PromptSet(NamedTuple):
+    name: str
+    digest: str  # Saved runs are compared only if this is the same.
+    size: int
+    tokens: list[list[int]]  # Those past `size` are for loads that need more.
+
+
+def load_sets(
+    paths: list[Path], concurrency: int, model: str, engine_args: dict[str, Any]
+) -> list[PromptSet]:
+    """Every file is read before a tokenizer is sought, so that a bad one fails soon."""
+    named = [(path.stem, load(path)) for path in paths] or [("built-in", load(None))]
+    return [
+        PromptSet(
+            name,
+            hashlib.sha256(json.dumps(chats).encode()).hexdigest()[:16],
+            len(chats),
+            tokenize(at_least(concurrency, chats), model, engine_args),
+        )
+        for name, chats in named
+    ]
 
 
 def load(path: Path | None) -> list[Chat]:

@@ -10,24 +10,18 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from vllm_ssd.measure.contenders import OWN, Contender, Field
 from vllm_ssd.measure.process import Remote
+from vllm_ssd.measure.prompts import PromptSet
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.results import Run, figures
 
 _WARM_UP_TOKENS = 16
 
 
-class Contender(NamedTuple):
-    method: str
-    label: str
-    config: dict[str, Any] | None
-    only_sampled: bool = False  # When greedy, it would repeat another.
-
-
 @dataclass
 class Settings:
     model: str
-    prompts: int  # Those past this number are for loads that need more.
     max_tokens: int
     concurrencies: list[int]
     temperatures: list[float]
@@ -37,117 +31,162 @@ class Settings:
     env: dict[str, str]
 
 
+class _Load(NamedTuple):
+    prompt_set: int
+    temperature: float
+    concurrency: int
+
+
+Hardware = tuple[str, ...]
+
+
 class _Entrant(NamedTuple):
     remote: Remote
     machine: Machine
 
 
 class Race:
-    def __init__(
-        self, contenders: list[Contender], prompts: list[list[int]], settings: Settings
-    ) -> None:
-        self._contenders, self._prompts, self._settings = contenders, prompts, settings
-        self._loads = list(product(settings.temperatures, settings.concurrencies))
-        self.runs = [
-            Run(one.method, one.label, one.config, concurrency, temperature)
-            for one in contenders
-            for temperature, concurrency in self._loads
-            if temperature or not one.only_sampled
-        ]
-        self._plain: dict[tuple[float, int], dict[int, list[int]]] = {}
-        self._engines: dict[str, _Entrant] = {}
+    """A contender is known by its index, since ours has one label in both settings."""
+
+    def __init__(self, field: Field, sets: list[PromptSet], settings: Settings) -> None:
+        self._contenders, self._split = field
+        self._sets, self._settings = sets, settings
+        loads = product(range(len(sets)), settings.temperatures, settings.concurrencies)
+        hardware = dict.fromkeys(h for one in self._contenders for h in one.hardware)
+        self._events = list(product([_Load(*load) for load in loads], hardware))
+        self._runs = {
+            (index, load, hardware): self._new_run(one, load, hardware)
+            for index, one in enumerate(self._contenders)
+            for load, hardware in self._events
+            if hardware in one.hardware and (load.temperature or not one.only_sampled)
+        }
+        self.runs = list(self._runs.values())
+        self._plain: dict[_Load, dict[int, list[int]]] = {}
+        self._engines: dict[int, _Entrant] = {}
 
     def run(self, save: Callable[[], None]) -> None:
         """An engine that fails is recorded, and the others go on."""
-        size = self._settings.together
-        for first in range(0, len(self._contenders), size):
+        size, indices = self._settings.together, range(len(self._contenders))
+        for first in indices[::size]:
             with ExitStack() as stack:
-                for number, one in enumerate(
-                    self._contenders[first:][:size], first + 1
+                self._start(indices[first:][:size], stack)
+                save()
+                for repeat, event in product(
+                    range(self._settings.repeats), self._events
                 ):
-                    print(
-                        f"[{number}/{len(self._contenders)}] Starting {one.label}",
-                        file=sys.stderr,
-                    )
-                    try:
-                        self._engines[one.label] = self._start(one, stack)
-                    except RuntimeError as error:
-                        self._fail(one.label, error)
-                        save()
-                for repeat, load in product(range(self._settings.repeats), self._loads):
-                    self._repeat(repeat, *load)
+                    self._repeat(repeat, *event)
                     save()
             self._engines.clear()
 
-    def _start(self, contender: Contender, stack: ExitStack) -> _Entrant:
-        settings = self._settings
-        needed = max(map(len, self._prompts)) + settings.max_tokens
-        args = {
-            "max_model_len": -(-needed // 256) * 256,
-            "max_num_seqs": max(settings.concurrencies),
-        }
-        remote = stack.enter_context(
-            Remote(
-                "vllm_ssd.measure.engine:TimedEngine",
-                settings.model,
-                contender.config,
-                args | settings.engine_args,
-                env=settings.env,
-            )
+    def _new_run(self, contender: Contender, load: _Load, hardware: Hardware) -> Run:
+        prompts, split = self._sets[load.prompt_set], self._split
+        return Run(
+            contender.method,
+            contender.label,
+            contender.config,
+            load.concurrency,
+            load.temperature,
+            hardware=list(hardware),
+            prompts=prompts.name,
+            prompts_digest=prompts.digest,
+            target_cores=split.target_threads if split and OWN in hardware else None,
         )
-        for temperature, load in self._loads:
-            ends = {n: prompt[-8:] for n, prompt in enumerate(self._prompts[:load])}
+
+    def _start(self, indices: range, stack: ExitStack) -> None:
+        """They load at once. None warms up before that ends, as ours times itself."""
+        loading = {}
+        for index in indices:
+            loading[index] = self._launch(index)
+            stack.callback(loading[index].close)
+        for index, remote in list(loading.items()):
+            try:
+                remote.wait_until_built()
+            except RuntimeError as error:
+                self._fail(index, error)
+                del loading[index]
+        for index, remote in loading.items():
+            try:
+                self._engines[index] = _Entrant(remote, self._warm_up(remote))
+            except RuntimeError as error:
+                self._fail(index, error)
+
+    def _launch(self, index: int) -> Remote:
+        contender, settings = self._contenders[index], self._settings
+        number = f"[{index + 1}/{len(self._contenders)}]"
+        print(f"{number} Starting {contender.label}", file=sys.stderr)
+        longest = max(len(tokens) for one in self._sets for tokens in one.tokens)
+        args = {
+            "max_model_len": -(-(longest + settings.max_tokens) // 256) * 256,
+            "max_num_seqs": max(settings.concurrencies),
+        } | settings.engine_args
+        factory = "vllm_ssd.measure.engine:TimedEngine"
+        return Remote(factory, settings.model, contender.config, args, env=settings.env)
+
+    def _warm_up(self, remote: Remote) -> Machine:
+        settings = self._settings
+        for temperature, load in product(settings.temperatures, settings.concurrencies):
+            ends = {n: one[-8:] for n, one in enumerate(self._sets[0].tokens[:load])}
             list(remote.stream("answer", ends, load, _WARM_UP_TOKENS, temperature))
         (machine,) = remote.stream("machine")
-        return _Entrant(remote, machine)
+        return machine
 
-    def _repeat(self, repeat: int, temperature: float, concurrency: int) -> None:
-        runs = {
-            run.label: run
-            for run in self.runs
-            if (run.temperature, run.concurrency) == (temperature, concurrency)
-            and run.label in self._engines
-        }
-        if not runs:
+    def _share_out_cores(self, index: int, hardware: Hardware) -> None:
+        """Our method does this itself, and has an engine for each setting."""
+        if self._split and self._contenders[index].options is None:
+            remote, machine = self._engines[index]
+            (cores,) = remote.stream("keep_to", self._split, OWN in hardware)
+            self._engines[index] = _Entrant(remote, machine._replace(devices=cores))
+
+    def _repeat(self, repeat: int, load: _Load, hardware: Hardware) -> None:
+        racing = [n for n in self._engines if (n, load, hardware) in self._runs]
+        if not racing:
             return
-        count = max(self._settings.prompts, concurrency)
-        prompts = dict(enumerate(self._prompts[:count]))
+        prompt_set, (_, temperature, concurrency) = self._sets[load.prompt_set], load
+        prompts = dict(
+            enumerate(prompt_set.tokens[: max(prompt_set.size, concurrency)])
+        )
         turns = [prompts] if concurrency > 1 else [{n: p} for n, p in prompts.items()]
-        answers: dict[str, list[Answer]] = {label: [] for label in runs}
-        counters: dict[str, Counter] = {label: Counter() for label in runs}
+        answers: dict[int, list[Answer]] = {index: [] for index in racing}
+        counters: dict[int, Counter] = {index: Counter() for index in racing}
         request = concurrency, self._settings.max_tokens, temperature
-        title = f"  T={temperature:g}, {concurrency} at once, repeat {repeat + 1}"
-        with tqdm(total=count * len(runs), desc=title, unit="answer") as bar:
-            for turn, label in product(turns, runs):
-                if label not in self._engines:
+        title = f"  {prompt_set.name}, T={temperature:g}, {concurrency} at once"
+        title += f", {' and '.join(hardware)} hardware"
+        total = len(prompts) * len(racing)
+        with tqdm(
+            total=total, desc=f"{title}, repeat {repeat + 1}", unit="answer"
+        ) as bar:
+            for turn, index in product(turns, racing):
+                if index not in self._engines:
                     continue
                 try:
-                    for item in self._engines[label].remote.stream(
-                        "answer", turn, *request
-                    ):
+                    self._share_out_cores(index, hardware)
+                    remote = self._engines[index].remote
+                    for item in remote.stream("answer", turn, *request):
                         if isinstance(item, Answer):
-                            answers[label].append(item)
+                            answers[index].append(item)
                             bar.update()
                         else:
-                            counters[label].update(item)
+                            counters[index].update(item)
                 except RuntimeError as error:
-                    self._fail(label, error)
-        for label in filter(self._engines.__contains__, runs):
-            run, machine = runs[label], self._engines[label].machine
+                    self._fail(index, error)
+        length = sum(map(len, prompts.values()))
+        for index in filter(self._engines.__contains__, racing):
+            run, machine = (
+                self._runs[index, load, hardware],
+                self._engines[index].machine,
+            )
             if run.speculative_config is None:
-                tokens = {answer.prompt: answer.tokens for answer in answers[label]}
-                self._plain.setdefault((temperature, concurrency), tokens)
-            plain = self._plain.get((temperature, concurrency))
-            length = sum(map(len, prompts.values()))
+                tokens = {answer.prompt: answer.tokens for answer in answers[index]}
+                self._plain.setdefault(load, tokens)
             run.device, run.devices = machine.device, machine.devices
-            run.shares_gpu = machine.shares_gpu
+            run.shares_gpu, plain = machine.shares_gpu, self._plain.get(load)
             run.repeats.append(
-                figures(answers[label], counters[label], length, machine, plain)
+                figures(answers[index], counters[index], length, machine, plain)
             )
 
-    def _fail(self, label: str, error: Exception) -> None:
-        print(f"{label} failed: {error}", file=sys.stderr)
-        self._engines.pop(label, None)
-        for run in self.runs:
-            if run.label == label and len(run.repeats) < self._settings.repeats:
+    def _fail(self, index: int, error: Exception) -> None:
+        print(f"{self._contenders[index].label} failed: {error}", file=sys.stderr)
+        self._engines.pop(index, None)
+        for (contender, _, _), run in self._runs.items():
+            if contender == index and len(run.repeats) < self._settings.repeats:
                 run.error = str(error)

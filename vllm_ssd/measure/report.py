@@ -1,18 +1,22 @@
 """The results as tables for a terminal."""
 
 from collections.abc import Iterator
-from itertools import groupby
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vllm_ssd.measure.results import Run, best_of_each_method
+from vllm_ssd.measure import results
+from vllm_ssd.measure.contenders import HARDWARE
+from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Case, Ratio, Run
+from vllm_ssd.measure.saved import Results
 
 _HEADINGS = (
-    *("tok/s", "spread", "per\ndevice", "GFLOP\n/token", "TTFT ms\np50/p99"),
-    *("ITL ms\np50/p99", "tokens\n/round", "hit\nrate", "same as\nplain"),
+    *("decode\ntok/s", "tok/s", "spread", "per\ndevice", "GFLOP\n/token"),
+    *("TTFT ms\np50/p99", "ITL ms\np50/p99", "tokens\n/round", "hit\nrate"),
+    *("target\ncores", "same as\nplain"),
 )
+_CORES_SLACK = 1.05  # CPU time and the clock are not read at the very same moment.
 _PIPE_WIDTH = 160
 
 
@@ -34,45 +38,50 @@ def make_table(title: str, first: str, *others: str) -> Table:
     return table
 
 
-def show(runs: list[Run]) -> None:
-    console, measured = make_console(), [run for run in runs if run.repeats]
-    for (temperature, load), group in groupby(sorted(measured, key=_load), _load):
-        rows = list(group)
-        best = best_of_each_method(rows)
-        title = f"Temperature {temperature:g}, {load} at once"
-        table = make_table(title, "* a method's best", *_HEADINGS)
-        for run in rows:
+def show(saved: Results) -> None:
+    console = make_console()
+    console.print(f"{saved.title}\n")
+    for case, runs in results.cases(saved.runs):
+        best = results.best_of_each_method(runs)
+        table = make_table(_title(case), "* a method's best", *_HEADINGS)
+        for run in runs:
             table.add_row(f"{'*' if run in best else ' '} {run.label}", *_cells(run))
         console.print(table)
-        if ours := next((run for run in best if run.method == "ssd"), None):
-            for run in best:
-                if run is not ours:
-                    ratio = ours.speed / run.speed
-                    each = ratio * run.devices / ours.devices
-                    console.print(
-                        f"{ours.label} is {ratio:.2f}x {run.label} "
-                        f"({each:.2f}x per device)."
-                    )
+        for timing in (DECODING, WITH_PROMPT):
+            for ratio in results.ratios(runs, timing):
+                console.print(f"{timing.name}: {_describe(ratio)}")
         console.print()
-    if measured:
-        console.print(f"A device is one {measured[0].device}.")
-    for note in dict.fromkeys(note for run in measured for note in _notes(run)):
+    for note in dict.fromkeys(note for run in saved.runs for note in _notes(run)):
         console.print(note)
-    for label, error in {run.label: run.error for run in runs if run.error}.items():
-        console.print(f"{label} failed: {error}")
+
+
+def _title(case: Case) -> str:
+    load = f"temperature {case.temperature:g}, {case.concurrency} at once"
+    return f"{case.prompts}, {load}, {HARDWARE[case.hardware]}"
+
+
+def _describe(ratio: Ratio) -> str:
+    name = f"stock, {ratio.baseline.label}" if ratio.baseline.is_stock else "plain"
+    shares = {"device": ratio.per_device, "FLOP": ratio.per_flop}
+    each = ", ".join(f"{n:.2f}x per {unit}" for unit, n in shares.items() if n)
+    return f"{ratio.ours.label} is {ratio.speed:.2f}x {name} ({each})."
 
 
 def _notes(run: Run) -> Iterator[str]:
     if run.shares_gpu:
         yield f"{run.label} had no GPU for its drafter, so nothing overlapped."
-    if any(one["drafter_down"] for one in run.repeats):
+    if any(run.values("drafter_down")):
         yield f"{run.label} lost its drafter for a time: it died or was too slow."
-    if any(one["interpreted_kernels"] for one in run.repeats):
+    if any(run.values("interpreted_kernels")):
         yield f"{run.label} ran Triton kernels in the interpreter, which is slow."
-
-
-def _load(run: Run) -> tuple[float, int]:
-    return run.temperature, run.concurrency
+    used = max(run.values("target_cores_used"), default=0)
+    if run.target_cores and used > _CORES_SLACK * run.target_cores:
+        yield (
+            f"{run.label} did not keep its target to {run.target_cores} core(s): it "
+            f"used {used:.2f}, so its ratios with a drafter on its own are not fair."
+        )
+    if run.error:
+        yield f"{run.label} failed: {run.error}"
 
 
 def _cells(run: Run) -> list[str]:
@@ -80,8 +89,9 @@ def _cells(run: Run) -> list[str]:
         value = run.median(name)
         return "-" if value is None else format(value * scale, form)
 
-    same = [n for one in run.repeats if (n := one["same_as_plain"]) is not None]
+    same = run.values("same_as_plain")
     return [
+        cell("decode_tokens_per_second", ".1f"),
         cell("tokens_per_second", ".1f"),
         "-" if run.spread is None else f"{run.spread:.0%}",
         cell("tokens_per_second_per_device", ".1f"),
@@ -90,5 +100,6 @@ def _cells(run: Run) -> list[str]:
         cell("itl_ms_median", ".0f") + "/" + cell("itl_ms_p99", ".0f"),
         cell("tokens_per_round", ".2f"),
         cell("hit_rate", ".2f"),
+        cell("target_cores_used", ".2f"),
         f"{min(same):.0f}/{cell('answers', '.0f')}" if same else "-",
     ]

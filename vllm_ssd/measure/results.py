@@ -1,29 +1,38 @@
-"""From answers to figures, and the file that keeps them. See docs/bench.md."""
+"""From answers to figures, and from figures to ratios. See docs/bench.md."""
 
-import json
-import os
-import platform
 import statistics
-from collections import Counter
-from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
-from importlib.metadata import distributions
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
+from vllm_ssd.measure.contenders import EQUAL, HARDWARE
 from vllm_ssd.measure.records import Answer, Machine
+from vllm_ssd.options import METHOD
 
-FORMAT = 1
 Figures = dict[str, float | None]
+
+
+class Timing(NamedTuple):
+    """Which of an answer's time is counted, and the figures that count it."""
+
+    name: str
+    speed: str
+    flops: str
+
+
+DECODING = Timing("Decoding", "decode_tokens_per_second", "flops_per_token")
+WITH_PROMPT = Timing(
+    "With the prompt", "tokens_per_second", "flops_per_token_with_prompt"
+)
 
 
 @dataclass
 class Run:
-    """One engine at one load and temperature."""
+    """One engine on one set of prompts, at one load and temperature."""
 
     method: str  # The runs of a method compete for its best.
     label: str
@@ -35,19 +44,46 @@ class Run:
     shares_gpu: bool = False
     repeats: list[Figures] = field(default_factory=list)
     error: str | None = None
+    hardware: list[str] = field(default_factory=lambda: [EQUAL])
+    prompts: str = ""
+    prompts_digest: str = ""
+    target_cores: int | None = None  # Those that a CPU target was to keep to.
+
+    def values(self, name: str) -> list[float]:
+        return [value for one in self.repeats if (value := one.get(name)) is not None]
 
     def median(self, name: str) -> float | None:
-        values = [value for one in self.repeats if (value := one[name]) is not None]
-        return statistics.median(values) if values else None
+        return statistics.median(values) if (values := self.values(name)) else None
 
-    @property
-    def speed(self) -> float:
-        return self.median("tokens_per_second") or 0.0
+    def speed(self, timing: Timing = WITH_PROMPT) -> float:
+        return self.median(timing.speed) or 0.0
 
     @property
     def spread(self) -> float | None:
-        speeds = [one["tokens_per_second"] or 0.0 for one in self.repeats]
-        return (max(speeds) - min(speeds)) / self.speed if len(speeds) > 1 else None
+        speeds = self.values(WITH_PROMPT.speed)
+        return _ratio(max(speeds) - min(speeds), self.speed()) if speeds[1:] else None
+
+    @property
+    def is_stock(self) -> bool:
+        """It speculates with one of vLLM's own methods."""
+        return bool(self.speculative_config) and self.method.split(" ")[0] != METHOD
+
+
+class Case(NamedTuple):
+    """The runs of a case can be compared with each other."""
+
+    prompts: str
+    temperature: float
+    concurrency: int
+    hardware: str
+
+
+class Ratio(NamedTuple):
+    ours: Run
+    baseline: Run
+    speed: float
+    per_device: float | None
+    per_flop: float | None
 
 
 def figures(
@@ -57,7 +93,7 @@ def figures(
     machine: Machine,
     plain: dict[int, list[int]] | None,
 ) -> Figures:
-    """Rounds and FLOPs leave out the prompt, and the first token that it gives."""
+    """Decoding leaves out the prompt, and the first token that it gives."""
     tokens = sum(len(answer.tokens) for answer in answers)
     decoded = tokens - len(answers)
     gaps = [b - a for answer in answers for a, b in pairwise(answer.arrivals)]
@@ -68,13 +104,21 @@ def figures(
     if "ssd_drafter_tokens" in counters:
         draft_rows = max(0, counters["ssd_drafter_tokens"] - prompt_tokens)
     work = rows * machine.target_flops + draft_rows * machine.draft_flops
+    prompt_work = prompt_tokens * (machine.target_flops + machine.draft_flops)
     same = sum(a.tokens == plain[a.prompt] for a in answers) if plain else None
     speed = tokens / counters["seconds"]
     return {
         "tokens": tokens,
         "tokens_per_second": speed,
         "tokens_per_second_per_device": speed / machine.devices,
+        "decode_tokens_per_second": _ratio(
+            counters["decode_tokens"], counters["decode_seconds"]
+        ),
         "flops_per_token": _ratio(work, decoded),
+        "flops_per_token_with_prompt": _ratio(work + prompt_work, tokens),
+        "drafter_tokens_per_token": _ratio(draft_rows, machine.draft_flops and decoded),
+        "target_cores_used": counters["target_cpu_seconds"] / counters["seconds"]
+        or None,
         "ttft_ms_median": _percentile(firsts, 50),
         "ttft_ms_p99": _percentile(firsts, 99),
         "itl_ms_median": _percentile(gaps, 50),
@@ -90,40 +134,52 @@ def figures(
     }
 
 
-def save(path: Path, settings: dict[str, Any], runs: list[Run]) -> None:
-    """Replaces the file whole, so that an interruption leaves the last one."""
-    packages = ("vllm-ssd", "vllm", "torch", "triton", "transformers")
-    content = {
-        "format": FORMAT,
-        "saved": datetime.now(UTC).isoformat(timespec="seconds"),
-        "hardware": {
-            "devices": sorted({run.device for run in runs if run.device}),
-            "cores": len(os.sched_getaffinity(0)),
-            "memory_gib": round(psutil.virtual_memory().total / 2**30),
-            "platform": platform.platform(),
-        },
-        "versions": {"python": platform.python_version()}
-        | {name: one.version for name in packages for one in distributions(name=name)},
-        "settings": settings,
-        "runs": [asdict(run) for run in runs if run.repeats or run.error],
-    }
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(json.dumps(content, indent=1, default=str) + "\n")
-    partial.replace(path)
+def cases(runs: list[Run]) -> list[tuple[Case, list[Run]]]:
+    """The measured runs by case, with the sets of prompts in the order given."""
+    by_prompts: dict[str, dict[Case, list[Run]]] = defaultdict(dict)
+    names: dict[str, str] = {}  # A file may have been renamed between two runs.
+    for run in filter(Run.speed, runs):
+        name = names.setdefault(run.prompts_digest or run.prompts, run.prompts)
+        for hardware in filter(HARDWARE.__contains__, run.hardware):
+            case = Case(name, run.temperature, run.concurrency, hardware)
+            by_prompts[run.prompts_digest or name].setdefault(case, []).append(run)
+    return [
+        (case, found[case]) for found in by_prompts.values() for case in sorted(found)
+    ]
 
 
 def best_of_each_method(runs: list[Run]) -> list[Run]:
-    """At each load and temperature."""
-    best: dict[tuple, Run] = {}
-    for run in runs:
-        key = run.method, run.concurrency, run.temperature
-        if run.speed > (best[key].speed if key in best else 0):
-            best[key] = run
-    return list(best.values())
+    """Among the runs of one case, by the speed of decoding where that is known."""
+    timing = main_timing(runs)
+    ranked = sorted(runs, key=lambda run: run.speed(timing))
+    best = {run.method: run for run in ranked}
+    return [run for run in runs if best[run.method] is run]
 
 
-def _ratio(a: float, b: float) -> float | None:
-    return a / b if b else None
+def main_timing(runs: list[Run]) -> Timing:
+    return DECODING if all(run.speed(DECODING) for run in runs) else WITH_PROMPT
+
+
+def ratios(runs: list[Run], timing: Timing) -> Iterator[Ratio]:
+    """The best `ssd` of one case, over the best of vLLM's methods and over plain."""
+
+    def best(candidates: list[Run]) -> Run | None:
+        timed = (run for run in candidates if run.speed(timing))
+        return max(timed, key=lambda run: run.speed(timing), default=None)
+
+    ours = best([run for run in runs if run.method == METHOD])
+    stock = best([run for run in runs if run.is_stock])
+    plain = best([run for run in runs if run.speculative_config is None])
+    for baseline in (stock, plain):
+        if ours and baseline:
+            speed = ours.speed(timing) / baseline.speed(timing)
+            per_device = _ratio(speed * baseline.devices, ours.devices)
+            per_flop = _ratio(baseline.median(timing.flops), ours.median(timing.flops))
+            yield Ratio(ours, baseline, speed, per_device, per_flop)
+
+
+def _ratio(a: float | None, b: float | None) -> float | None:
+    return a / b if a is not None and b else None
 
 
 def _percentile(seconds: list[float], rank: int) -> float | None:

@@ -1,0 +1,93 @@
+"""The engines that `bench` races, and the hardware that each of them gets."""
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm_ssd.options import METHOD
+
+if TYPE_CHECKING:
+    from vllm_ssd.worker.placement import Placement
+
+EQUAL, OWN = "equal", "own"
+HARDWARE = {EQUAL: "equal hardware", OWN: "the drafter on its own hardware"}
+_PARALLEL = ("tensor", "pipeline", "data")
+
+
+class Contender(NamedTuple):
+    method: str
+    label: str
+    config: dict[str, Any] | None
+    only_sampled: bool = False  # When greedy, it would repeat another.
+    # It is measured once for each of these, and that counts in the settings named.
+    hardware: tuple[tuple[str, ...], ...] = ()
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """None unless its method is ours."""
+        if self.config and self.config.get("method") == METHOD:
+            return self.config.get("speculator_options") or {}
+        return None
+
+    def with_options(self, **options: Any) -> "Contender":
+        if self.config is None or self.options is None:
+            return self
+        merged = {"speculator_options": self.options | options}
+        return self._replace(config=self.config | merged)
+
+
+class Field(NamedTuple):
+    contenders: list[Contender]
+    # How a CPU is divided when the drafter has cores of its own. None on GPUs.
+    split: "Placement | None"
+
+
+def assign_hardware(
+    contenders: list[Contender], wanted: list[str], engine_args: dict[str, Any]
+) -> Field:
+    """Our method gets an engine for each wanted setting that the machine can offer."""
+    from vllm.platforms import current_platform
+
+    from vllm_ssd.compat.host import cpu_quota
+    from vllm_ssd.worker.placement import Host, available_cores, place
+
+    split, first_gpu = None, None
+    if current_platform.is_cpu():
+        split = place("auto", Host(available_cores(), cpu_quota=cpu_quota()))
+        has_spare = bool(split.target_cores)
+    else:
+        gpus = engine_args.get("device_ids") or range(current_platform.device_count())
+        ranks = math.prod(engine_args.get(f"{n}_parallel_size", 1) for n in _PARALLEL)
+        has_spare, first_gpu = len(gpus) > ranks, f"cuda:{gpus[0]}"
+    settings = [n for n in HARDWARE if n in wanted and (has_spare or n == EQUAL)]
+    if OWN in wanted and not has_spare:
+        reason = "There is no spare GPU or core to give the drafter as its own."
+        if not settings:
+            raise ValueError(f"{reason} Use --hardware {EQUAL}.")
+        print(f"{reason} Only equal hardware is measured.", file=sys.stderr)
+
+    # On GPUs only our drafter moves, so one measurement of the others serves both.
+    shared = tuple((name,) for name in settings) if split else (tuple(settings),)
+    field = []
+    for one in contenders:
+        if one.options is None:
+            field.append(one._replace(hardware=shared))
+        elif first_gpu:
+            field += _on_gpus(one, settings, first_gpu, has_spare)
+        else:
+            own = one.with_options(borrow_cores=False, draft_device="auto")
+            forms = {EQUAL: one, OWN: own}
+            field += [forms[name]._replace(hardware=((name,),)) for name in settings]
+    return Field(field, split)
+
+
+def _on_gpus(
+    ours: Contender, settings: list[str], first_gpu: str, has_spare: bool
+) -> list[Contender]:
+    """A drafter that the user has placed stays there, and is measured once."""
+    if (device := (ours.options or {}).get("draft_device", "auto")) != "auto":
+        name = settings[0] if device == first_gpu else settings[-1]
+        return [ours._replace(hardware=((name,),))]
+    beside = ours.with_options(draft_device=first_gpu) if has_spare else ours
+    forms = {EQUAL: beside, OWN: ours}
+    return [forms[name]._replace(hardware=((name,),)) for name in settings]
