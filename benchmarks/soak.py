@@ -9,23 +9,13 @@ import json
 import os
 import random
 import signal
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import harness
-import httpx
-import psutil
-import torch
-
-from vllm_ssd_kernels.noise import gumbel_noise
+from serving import Server, serve, tie_gap
 
 CONCURRENCY = (1, 8, 2, 16, 4)
 SAMPLING: list[dict[str, Any]] = [
@@ -35,72 +25,13 @@ SAMPLING: list[dict[str, Any]] = [
     {"temperature": 1, "top_k": 20, "frequency_penalty": 0.5},
     {"temperature": 0, "stop": ["."], "logprobs": 2},
 ]
+FLAGS = (
+    *("--dtype=float32", "--enforce-eager", "--async-scheduling"),
+    *("--max-model-len=512", "--max-num-seqs=16"),
+)
 NEAR_TIE = 1e-3
 MAX_GROWTH = 0.05
 RESTART_SECONDS = 300
-
-
-@dataclass
-class Server:
-    process: psutil.Popen
-    client: httpx.Client
-
-    def family(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
-
-    def drafter(self) -> psutil.Process:
-        (drafter,) = (p for p in self.family() if p.name().startswith("VLLM::SSDDraft"))
-        return drafter
-
-    def metric(self, name: str) -> float:
-        lines = self.client.get("/metrics").text.splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith(f"vllm:{name}"))
-
-    def complete(self, request: dict[str, Any], disconnect: bool = False) -> list[int]:
-        tokens: list[int] = []
-        body = request | {"stream": True, "return_token_ids": True}
-        with self.client.stream("POST", "/v1/completions", json=body) as response:
-            for line in response.raise_for_status().iter_lines():
-                if line.startswith("data: {"):
-                    tokens += json.loads(line[6:])["choices"][0]["token_ids"]
-                    if disconnect:
-                        break
-        return tokens
-
-
-@contextmanager
-def serve(model: str, log: Path, *flags: str) -> Iterator[Server]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags]
-    command += [
-        "--host=127.0.0.1",
-        f"--port={port}",
-        "--dtype=float32",
-        "--enforce-eager",
-    ]
-    command += ["--max-model-len=512", "--max-num-seqs=16", "--async-scheduling"]
-    with log.open("a") as output:
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600)
-    server = Server(process, client)
-    try:
-        for _ in range(600):
-            assert process.poll() is None, f"The server did not start; see {log}."
-            with suppress(httpx.TransportError):
-                client.get("/health")
-                break
-            time.sleep(1)
-        yield server
-    finally:
-        family = server.family() if process.poll() is None else []
-        process.terminate()
-        _, left = psutil.wait_procs(family, timeout=30)
-        left = [p for p in left if p.status() != psutil.STATUS_ZOMBIE]
-        for member in left:
-            member.kill()
-        assert not left, f"Left behind: {left}"
 
 
 def soak(
@@ -137,35 +68,6 @@ def disconnects(index: int) -> bool:
     return index % 11 == 10
 
 
-def tie_gap(
-    plain: Server, request: dict[str, Any], ours: list[int], theirs: list[int]
-) -> float:
-    """How far apart plain vLLM scores the first two tokens that differ."""
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    at = next((i for i, (a, b) in pairs if a != b), None)
-    if at is None:
-        return float("inf")
-    extra = {
-        "logprobs": 20,
-        "return_tokens_as_token_ids": True,
-        "return_token_ids": True,
-    }
-    (choice,) = plain.client.post("/v1/completions", json=request | extra).json()[
-        "choices"
-    ]
-    top = choice["logprobs"]["top_logprobs"][at]
-    position = torch.tensor([len(choice["prompt_token_ids"]) + at - 1])
-    noise = gumbel_noise(
-        torch.tensor([request["seed"]]), position, max(ours + theirs) + 1
-    )[0]
-    a, b = (
-        top.get(f"token_id:{token}", -1e9)
-        + request["temperature"] * float(noise[token])
-        for token in (ours[at], theirs[at])
-    )
-    return abs(a - b)
-
-
 def make_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
     rng, prompts = random.Random(0), harness.mixed_set(args.prompts, args.each)
     return [
@@ -191,7 +93,7 @@ def main() -> None:
     # Under load, backing off would leave the drafter with nothing to be killed in.
     spec["speculator_options"] = {"fallback": "wait"}
     with serve(
-        args.model, args.log, "--speculative-config", json.dumps(spec)
+        args.model, args.log, *FLAGS, "--speculative-config", json.dumps(spec)
     ) as server:
         answers, memory = soak(server, requests, args.faults)
         assert server.metric("ssd_restarts_total") == args.faults
@@ -200,7 +102,7 @@ def main() -> None:
     )
 
     ties = 0
-    with serve(args.model, args.log, "--logprobs-mode=raw_logits") as plain:
+    with serve(args.model, args.log, *FLAGS, "--logprobs-mode=raw_logits") as plain:
         with ThreadPoolExecutor(16) as pool:
             expected = list(pool.map(plain.complete, requests))
         for index, (ours, theirs) in enumerate(zip(answers, expected, strict=True)):

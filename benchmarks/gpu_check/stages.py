@@ -15,7 +15,7 @@ if current_platform.is_cpu():
     import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
 import torch
 
-from benchmarks.gpu_check import kernels, setting
+from benchmarks.gpu_check import kernels, serve, setting
 from benchmarks.gpu_check.setting import BRANCHES, CONTEXT, DEVICE, Figures, K, wall_us
 from vllm_ssd.link.messages import Load, Sampling
 
@@ -53,8 +53,7 @@ def drafter_round() -> Figures:
 
 def look_up() -> Figures:
     """What a hit adds to a step in each form, with the branch already in the table."""
-    from vllm.v1.worker.gpu.states import RequestState
-
+    from vllm_ssd.compat.runner import RequestState
     from vllm_ssd.link.client import DrafterClient
     from vllm_ssd.link.table import Entry, Outcome, Table
     from vllm_ssd.options import Options
@@ -147,12 +146,16 @@ def whole_engine() -> Figures:
 
 def main(stage: str, path: str) -> None:
     stages = {
+        "serve": serve.run,
         "kernels": kernels.run,
         "round": drafter_round,
         "look_up": look_up,
         "engine": whole_engine,
     }
-    device = torch.cuda.get_device_name() if setting.ON_GPU else "CPU, small shapes"
+    # vLLM's answer takes no CUDA context, which would hold memory that a server wants.
+    device = (
+        current_platform.get_device_name() if setting.ON_GPU else "CPU, small shapes"
+    )
     versions = {name: version(name) for name in ("vllm", "torch", "triton")}
     with open(path, "a") as file:
         print(json.dumps({"device": device, **versions}), file=file, flush=True)
