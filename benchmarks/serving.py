@@ -66,8 +66,10 @@ def serve(model: str, log: Path, *flags: str) -> Iterator[Server]:
             time.sleep(1)
         yield server
     finally:
-        family = server.family() if process.poll() is None else []
-        process.terminate()
+        family = []
+        if process.poll() is None:
+            family = server.family()
+            process.terminate()
         _, left = psutil.wait_procs(family, timeout=30)
         left = [p for p in left if p.status() != psutil.STATUS_ZOMBIE]
         for member in left:
@@ -83,22 +85,21 @@ def tie_gap(
     at = next((i for i, (a, b) in pairs if a != b), None)
     if at is None:
         return float("inf")
-    extra = {
-        "logprobs": 20,
-        "return_tokens_as_token_ids": True,
-        "return_token_ids": True,
-    }
-    (choice,) = plain.client.post("/v1/completions", json=request | extra).json()[
-        "choices"
-    ]
-    top = choice["logprobs"]["top_logprobs"][at]
-    position = torch.tensor([len(choice["prompt_token_ids"]) + at - 1])
-    noise = gumbel_noise(
-        torch.tensor([request["seed"]]), position, max(ours + theirs) + 1
-    )[0]
+
+    def ask(**changes: Any) -> dict[str, Any]:
+        body = request | {"max_tokens": 1, "return_token_ids": True} | changes
+        response = plain.client.post("/v1/completions", json=body).raise_for_status()
+        return response.json()["choices"][0]
+
+    text, pair = ask()["prompt_token_ids"] + theirs[:at], [ours[at], theirs[at]]
+    choice = ask(
+        prompt=text, logprobs=2, logprob_token_ids=pair, return_tokens_as_token_ids=True
+    )
+    (logprobs,) = choice["logprobs"]["top_logprobs"]
+    seed, position = torch.tensor([[request["seed"]], [len(text) - 1]])
+    noise = gumbel_noise(seed, position, max(pair) + 1)[0]
     a, b = (
-        top.get(f"token_id:{token}", -1e9)
-        + request["temperature"] * float(noise[token])
-        for token in (ours[at], theirs[at])
+        logprobs[f"token_id:{token}"] + request["temperature"] * float(noise[token])
+        for token in pair
     )
     return abs(a - b)

@@ -96,8 +96,9 @@ def test_each_setting_has_its_own_ratio(capsys):
         capsys,
         timed("suffix", 6, hardware=["equal", "own"]),
         timed("ssd", 3, devices=2, hardware=["own"]),
-        timed("ssd", 4, hardware=["equal"]),
+        timed("ssd", 4, hardware=["equal"], shares_gpu=True),
     ).split("the drafter on its own hardware")
+    assert "had no GPU" not in own
     assert "equal hardware" in equal and "Decoding: ssd is 1.50x" in equal
     assert "Decoding: ssd is 2.00x stock, suffix (1.00x per device" in own
 

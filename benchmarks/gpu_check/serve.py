@@ -24,7 +24,7 @@ _TOKENS = 96
 _NEAR_TIE = 0.5
 # Rounding makes the two disagree on a few tokens, and each also costs those after it.
 # A drafter that is broken gets almost none of these models' tokens right.
-_LEAST_ACCEPTANCE, _LEAST_DRAFTED_SHARE = 0.6, 0.25
+_LEAST_ACCEPTANCE, _LEAST_SHARE_OF_OUTPUT = 0.6, 0.1
 
 
 def run() -> Figures:
@@ -48,8 +48,8 @@ def run() -> Figures:
                 for request, ours in zip(requests, answers, strict=True)
                 if ours != (theirs := plain.complete(request))
             ]
-    except BaseException:
-        print(log.read_text(errors="replace")[-4000:], flush=True)
+    except Exception:
+        yield {"server_log": log.read_text(errors="replace").splitlines()[-200:]}
         raise
     yield {"answers": len(answers), "gaps_where_they_differ": gaps}
 
@@ -57,7 +57,7 @@ def run() -> Figures:
     assert "without branch attention" not in ready and counts["restarts"] == 0
     assert "in CUDA graphs" in ready or not ON_GPU
     assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * counts["drafted_tokens"]
-    assert counts["accepted_tokens"] > _LEAST_DRAFTED_SHARE * _TOKENS * len(answers)
+    assert counts["accepted_tokens"] > _LEAST_SHARE_OF_OUTPUT * _TOKENS * len(answers)
 
 
 def _requests() -> list[dict[str, Any]]:

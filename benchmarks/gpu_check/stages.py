@@ -9,14 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from vllm.platforms import current_platform
-
-if current_platform.is_cpu():
-    import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
 import torch
+from vllm.platforms import current_platform
 
 from benchmarks.gpu_check import kernels, serve, setting
 from benchmarks.gpu_check.setting import BRANCHES, CONTEXT, DEVICE, Figures, K, wall_us
+from vllm_ssd.compat.platform import replace_cuda_streams
 from vllm_ssd.link.messages import Load, Sampling
 
 _MAX_LEN = 2 * CONTEXT + 256
@@ -145,6 +143,8 @@ def whole_engine() -> Figures:
 
 
 def main(stage: str, path: str) -> None:
+    if current_platform.is_cpu():
+        replace_cuda_streams()
     stages = {
         "serve": serve.run,
         "kernels": kernels.run,

@@ -8,6 +8,8 @@ from psutil import cpu_count
 from support.engines import DEFAULTS, Engine, Host
 from support.models import random_prompts
 
+from vllm_ssd_kernels import native
+
 
 @pytest.mark.parametrize("quota", [1.5, None])
 def test_threads_keep_within_a_containers_quota(tiny, all_cores, quota):
@@ -29,6 +31,27 @@ def test_threads_keep_within_a_containers_quota(tiny, all_cores, quota):
 
     with Host(build) as host:
         assert (host.run(lambda llm: torch.get_num_threads()) == 1) == bool(quota)
+
+
+def test_stock_speculation_drafts_on_int8_weights(tiny):
+    if "TRITON_INTERPRET" not in os.environ or not native.LANES:
+        pytest.skip("needs the portable platform and AVX2")
+
+    def products(llm):
+        from vllm_ssd.portable.linear import _products
+
+        def kinds(model):
+            packed = (getattr(layer, "cpu_linear", None) for layer in model.modules())
+            handles = (int(one.handle) for one in packed if hasattr(one, "handle"))
+            return {type(_products[handle]).__name__ for handle in handles}
+
+        return map(kinds, llm.llm_engine.model_executor.driver_worker.models())
+
+    model = tiny("qwen3")
+    spec = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    with Engine(model, spec, dtype="bfloat16") as engine:
+        target, draft = engine.run(lambda llm: list(products(llm)))
+    assert draft == {"Int8Linear"} and target and "Int8Linear" not in target
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "windowed"])

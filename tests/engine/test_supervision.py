@@ -9,6 +9,7 @@ import psutil
 import pytest
 from support.engines import DEFAULTS, Engine, Host, is_gone, ssd, wait_for
 from support.models import random_prompts
+from support.pace import KEEP_DEADLINE
 
 import vllm_ssd
 
@@ -25,9 +26,9 @@ def expected(tiny):
 @pytest.fixture(scope="module")
 def engines(tiny):
     """Two on one host, started at once."""
-    spec = ssd(tiny("llama"))
+    spec, env = ssd(tiny("llama")), {KEEP_DEADLINE: "1"}
     with ThreadPoolExecutor() as pool:
-        started = list(pool.map(lambda _: Engine(tiny("llama"), spec), range(2)))
+        started = list(pool.map(lambda _: Engine(tiny("llama"), spec, env), range(2)))
     with started[0], started[1]:
         yield started
 
@@ -87,7 +88,8 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     after = engine.stats()
     assert tokens == expected
     assert down["misses_drafter_down"] - before["misses_drafter_down"] >= 14
-    assert down["timeouts"] - before["timeouts"] <= 1  # Nobody waits twice.
+    timeouts = down["timeouts"] - before["timeouts"]
+    assert timeouts == 1 if number == signal.SIGSTOP else timeouts <= 1
     assert len(warnings) == 1 and "drafter is down" in warnings[0]
     assert is_gone(before["drafter_pid"]) and not is_gone(after["drafter_pid"])
     accepted = after["accepted_tokens"] - down["accepted_tokens"]

@@ -15,6 +15,7 @@ from contextlib import suppress
 import psutil
 
 SWITCH = "SSD_TEST_PACE"
+KEEP_DEADLINE = "SSD_TEST_KEEP_DEADLINE"
 STEP_SECONDS = 10.0
 _PATIENCE = 60.0
 
@@ -38,7 +39,8 @@ def _slow_the_worker():
         return report(self, *args)
 
     client.DrafterClient.report_outcomes = report_after_a_long_pass
-    client._MIN_AUTO_TIMEOUT = _PATIENCE
+    if KEEP_DEADLINE not in os.environ:  # On a busy machine it would change the counts.
+        client._MIN_AUTO_TIMEOUT = _PATIENCE
 
 
 def _is_working(client):

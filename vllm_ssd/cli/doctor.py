@@ -114,14 +114,11 @@ class _Doctor:
         return _OK, f"CPU ({type(current_platform).__name__})"
 
     def _internals(self) -> Finding:
-        for module in (
-            "bare_model",
-            "config",
-            "host",
-            "runner",
-            "sampler",
-            "scheduler",
-        ):
+        from vllm.platforms import current_platform
+
+        modules = ["bare_model", "config", "host", "runner", "sampler", "scheduler"]
+        modules += ["server", *["cpu_linear", "cpu_worker"] * current_platform.is_cpu()]
+        for module in modules:
             import_module(f"vllm_ssd.compat.{module}")
         return _OK, "This vLLM has the private names that the plugin relies on."
 

@@ -11,10 +11,11 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 
 from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.platform import replace_cuda_streams
 
+if current_platform.is_cpu():
+    replace_cuda_streams()
 with vllm_imports():
-    if current_platform.is_cpu():
-        import vllm.v1.worker.cpu.shm  # noqa: F401  Must precede the model runner.
     from vllm.distributed import parallel_state
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.attention import Attention, attention
@@ -27,7 +28,8 @@ with vllm_imports():
 require(parallel_state, "_groups")
 require(UniProcExecutor, "_distributed_args")
 require(Attention, "impl", "kv_cache", "has_sink", "sliding_window", "get_attn_backend")
-require(GPUModelRunner, "input_buffers", "initialize_kv_cache")
+require(GPUModelRunner, "model", "input_buffers", "attn_groups", "kv_caches")
+require(GPUModelRunner, "kv_cache_config", "kernel_block_sizes")
 
 # Backends whose cache is a plain array of keys and values, which our kernels can read.
 _PLAIN_CACHE_BACKENDS = (

@@ -1,9 +1,13 @@
 """Turns a vLLM that has changed into an error that names what is missing."""
 
+import dis
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 SUPPORTED_VLLM = ">=0.35,<0.36"
@@ -44,8 +48,22 @@ def require(owner: Any, *names: str) -> None:
             raise MissingFromVllm(f"{module}{owner.__name__}.{name}")
 
 
-def _instance_attributes(owner: Any) -> Iterator[str]:
+def require_in_source(module: ModuleType, *texts: str) -> None:
+    """For names that exist only inside the module's functions."""
+    source = inspect.getsource(module)
+    for text in texts:
+        if text not in source:
+            raise MissingFromVllm(f"{text!r} in {module.__name__}")
+
+
+@cache
+def _instance_attributes(owner: Any) -> set[str]:
+    """The fields that a class declares, and the attributes that its methods set."""
+    names: set[str] = set()
     for cls in getattr(owner, "__mro__", ()):
-        yield from vars(cls).get("__annotations__", ())
-        if code := getattr(vars(cls).get("__init__"), "__code__", None):
-            yield from code.co_names
+        names.update(inspect.get_annotations(cls))
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            if inspect.isfunction(function := inspect.unwrap(method)):
+                steps = dis.get_instructions(function)
+                names.update(one.argval for one in steps if one.opname == "STORE_ATTR")
+    return names

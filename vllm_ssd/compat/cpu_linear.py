@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require_in_source, vllm_imports
 
 with vllm_imports():
     from vllm.model_executor.layers import utils
@@ -13,7 +13,7 @@ with vllm_imports():
         VocabParallelEmbedding,
     )
 
-require(utils, "dispatch_cpu_unquantized_gemm")
+require_in_source(utils, "layer.cpu_linear(")
 
 
 def has_cpu_product(layer: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_in_source, vllm_imports
 
 with vllm_imports():
     from vllm.distributed import get_tp_group
@@ -12,6 +12,7 @@ with vllm_imports():
         get_accelerator_view_from_cpu_tensor,
     )
     from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.worker.gpu import warmup
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
@@ -51,6 +52,7 @@ require(NewRequestData, "req_id", "sampling_params", "prefill_token_ids")
 require(DraftLogitsCache, "values")
 
 _WARM_UP_IDS = ("_warmup_", "_v2_mixed_warmup", "_context_warmup_")
+require_in_source(warmup, *(f'"{prefix}' for prefix in _WARM_UP_IDS))
 
 
 def is_warm_up(request: NewRequestData) -> bool:

@@ -75,7 +75,7 @@ class SamplingVerifier(RejectionSampler):
 def choose_verifier_with(
     choose: Callable[[SpeculativeConfig], type[RejectionSampler]],
 ) -> None:
-    """It is asked for every later engine in this process, whatever its method."""
+    """`choose` is called for each engine of this process, whatever its method."""
 
     def build(
         sampler: Sampler, spec: SpeculativeConfig, device: torch.device, **kwargs: Any

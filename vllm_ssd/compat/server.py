@@ -2,11 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import MissingFromVllm, require, vllm_imports
 
 _ROUTES = "vllm.entrypoints.serve.instrumentator"
+
+if find_spec(_ROUTES) is None:
+    raise MissingFromVllm(_ROUTES)
 
 
 def is_api_server() -> bool:

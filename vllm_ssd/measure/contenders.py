@@ -19,7 +19,8 @@ class Contender(NamedTuple):
     label: str
     config: dict[str, Any] | None
     only_sampled: bool = False  # When greedy, it would repeat another.
-    # It is measured once for each of these, and that counts in the settings named.
+    # One entry for each measurement, naming the settings in which it counts. So
+    # (("equal", "own"),) is measured once, and (("equal",), ("own",)) twice.
     hardware: tuple[tuple[str, ...], ...] = ()
 
     @property
@@ -67,7 +68,7 @@ def assign_hardware(
         print(f"{reason} Only equal hardware is measured.", file=sys.stderr)
 
     # On GPUs only our drafter moves, so one measurement of the others serves both.
-    shared = tuple((name,) for name in settings) if split else (tuple(settings),)
+    shared = tuple((name,) for name in settings) if split else ((EQUAL, OWN),)
     field = []
     for one in contenders:
         if one.options is None:
@@ -84,10 +85,12 @@ def assign_hardware(
 def _on_gpus(
     ours: Contender, settings: list[str], first_gpu: str, has_spare: bool
 ) -> list[Contender]:
-    """A drafter that the user has placed stays there, and is measured once."""
-    if (device := (ours.options or {}).get("draft_device", "auto")) != "auto":
-        name = settings[0] if device == first_gpu else settings[-1]
-        return [ours._replace(hardware=((name,),))]
+    """A drafter that the user has placed stays there, and is measured once.
+
+    These settings are a plan. A run is filed by where its drafter really was.
+    """
+    if (ours.options or {}).get("draft_device", "auto") != "auto":
+        return [ours._replace(hardware=((settings[0],),))]
     beside = ours.with_options(draft_device=first_gpu) if has_spare else ours
     forms = {EQUAL: beside, OWN: ours}
     return [forms[name]._replace(hardware=((name,),)) for name in settings]

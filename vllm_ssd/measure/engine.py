@@ -1,9 +1,9 @@
 """An engine under a stopwatch. It lives in a `Remote`."""
 
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -34,6 +34,10 @@ class TimedEngine:
         self._config = self._llm.llm_engine.vllm_config
         self._is_ssd = bool(spec and spec.get("method") == METHOD)
         self._ids = count()
+        self._workers: list[psutil.Process] = []
+        if current_platform.is_cpu():
+            pids = self._llm.collective_rpc(lambda worker: os.getpid())
+            self._workers = [psutil.Process(pid) for pid in pids if pid != os.getpid()]
 
     def machine(self) -> Iterator[Machine]:
         target, spec = self._config.model_config, self._config.speculative_config
@@ -77,8 +81,8 @@ class TimedEngine:
         engine, waiting = self._llm.llm_engine, list(prompts.items())[::-1]
         running: dict[str, tuple[float, Answer]] = {}
         grown: Any = Counter()
-        before, began = self._counters(), time.perf_counter()
-        stepped = began
+        before, cpu_seconds = self._counters(), self._cpu_seconds()
+        began = stepped = time.perf_counter()
         while waiting or running:
             while waiting and len(running) < concurrency:
                 (seed, tokens), name = waiting.pop(), str(next(self._ids))
@@ -105,9 +109,17 @@ class TimedEngine:
                 if output.finished:
                     yield running.pop(output.request_id)[1]
         grown["seconds"] = time.perf_counter() - began
+        grown["target_cpu_seconds"] = self._cpu_seconds() - cpu_seconds
         grown.update(self._counters())
         grown.subtract(before)
         yield grown
+
+    def _cpu_seconds(self) -> float:
+        """Of a CPU target: this process and vLLM's workers, but not our drafter."""
+        if not current_platform.is_cpu():
+            return 0.0
+        workers = sum(sum(worker.cpu_times()[:2]) for worker in self._workers)
+        return time.process_time() + workers
 
     def _counters(self) -> dict[str, float]:
         counters: dict[str, float] = defaultdict(float)
@@ -116,8 +128,6 @@ class TimedEngine:
                 counters["verified_drafts"] += metric.value
         stats = vllm_ssd.stats(self._llm) if self._is_ssd else {}
         counters.update({f"ssd_{name}": n or 0 for name, n in stats.items()})
-        if current_platform.is_cpu():
-            counters["target_cpu_seconds"] = _cpu_seconds(stats.get("drafter_pid"))
         if type(current_platform).__name__ == "PortablePlatform":
             from vllm_ssd.portable.kernels import interpreted_launches
 
@@ -128,13 +138,3 @@ class TimedEngine:
 def _keep_to(worker: Any, split: Placement, leave_free: bool) -> None:
     ranks = worker.parallel_config.local_world_size
     TargetCores(split, ranks).borrow(not leave_free)
-
-
-def _cpu_seconds(drafter: int | None) -> float:
-    """Of this process and of vLLM's workers below it, but not of our drafter."""
-    seconds = time.process_time()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if child.pid != drafter:
-                seconds += sum(child.cpu_times()[:2])
-    return seconds

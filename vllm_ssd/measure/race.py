@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from vllm_ssd.measure.contenders import OWN, Contender, Field
+from vllm_ssd.measure.contenders import EQUAL, OWN, Contender, Field
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.prompts import PromptSet
 from vllm_ssd.measure.records import Answer, Machine
@@ -93,7 +93,10 @@ class Race:
         )
 
     def _start(self, indices: range, stack: ExitStack) -> None:
-        """They load at once. None warms up before that ends, as ours times itself."""
+        """The engines load at once, but none is warmed up until all have loaded.
+
+        Otherwise `ssd` would time its first steps on a busy machine, and back off.
+        """
         loading = {}
         for index in indices:
             loading[index] = self._launch(index)
@@ -180,6 +183,8 @@ class Race:
                 self._plain.setdefault(load, tokens)
             run.device, run.devices = machine.device, machine.devices
             run.shares_gpu, plain = machine.shares_gpu, self._plain.get(load)
+            if not self._split and self._contenders[index].options is not None:
+                run.hardware = [EQUAL if machine.shares_gpu else OWN]
             run.repeats.append(
                 figures(answers[index], counters[index], length, machine, plain)
             )

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from vllm_ssd.measure import results
-from vllm_ssd.measure.contenders import HARDWARE
+from vllm_ssd.measure.contenders import HARDWARE, OWN
 from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Case, Ratio, Run
 from vllm_ssd.measure.saved import Results
 
@@ -51,7 +51,8 @@ def show(saved: Results) -> None:
             for ratio in results.ratios(runs, timing):
                 console.print(f"{timing.name}: {_describe(ratio)}")
         console.print()
-    for note in dict.fromkeys(note for run in saved.runs for note in _notes(run)):
+    notes = (note for run in saved.runs for note in _notes(run, saved.runs))
+    for note in dict.fromkeys(notes):
         console.print(note)
 
 
@@ -67,21 +68,23 @@ def _describe(ratio: Ratio) -> str:
     return f"{ratio.ours.label} is {ratio.speed:.2f}x {name} ({each})."
 
 
-def _notes(run: Run) -> Iterator[str]:
-    if run.shares_gpu:
-        yield f"{run.label} had no GPU for its drafter, so nothing overlapped."
+def _notes(run: Run, runs: list[Run]) -> Iterator[str]:
+    name = run.label + " (own hardware)" * (run.hardware == [OWN])
+    twins = (one for one in runs if one.label == run.label and one.repeats)
+    if run.shares_gpu and all(one.shares_gpu for one in twins):
+        yield f"{name} had no GPU for its drafter, so nothing overlapped."
     if any(run.values("drafter_down")):
-        yield f"{run.label} lost its drafter for a time: it died or was too slow."
+        yield f"{name} lost its drafter for a time: it died or was too slow."
     if any(run.values("interpreted_kernels")):
-        yield f"{run.label} ran Triton kernels in the interpreter, which is slow."
+        yield f"{name} ran Triton kernels in the interpreter, which is slow."
     used = max(run.values("target_cores_used"), default=0)
     if run.target_cores and used > _CORES_SLACK * run.target_cores:
         yield (
-            f"{run.label} did not keep its target to {run.target_cores} core(s): it "
-            f"used {used:.2f}, so its ratios with a drafter on its own are not fair."
+            f"{name} did not keep its target to {run.target_cores} core(s): it "
+            f"used {used:.2f}, so its ratios are not fair."
         )
     if run.error:
-        yield f"{run.label} failed: {run.error}"
+        yield f"{name} failed: {run.error}"
 
 
 def _cells(run: Run) -> list[str]:

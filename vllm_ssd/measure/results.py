@@ -138,9 +138,12 @@ def cases(runs: list[Run]) -> list[tuple[Case, list[Run]]]:
     """The measured runs by case, with the sets of prompts in the order given."""
     by_prompts: dict[str, dict[Case, list[Run]]] = defaultdict(dict)
     names: dict[str, str] = {}  # A file may have been renamed between two runs.
-    for run in filter(Run.speed, runs):
+    measured = list(filter(Run.speed, runs))
+    # A baseline that counts in both settings is shown only where something else ran.
+    used = {run.hardware[0] for run in measured if len(run.hardware) == 1} or {EQUAL}
+    for run in measured:
         name = names.setdefault(run.prompts_digest or run.prompts, run.prompts)
-        for hardware in filter(HARDWARE.__contains__, run.hardware):
+        for hardware in used & HARDWARE.keys() & set(run.hardware):
             case = Case(name, run.temperature, run.concurrency, hardware)
             by_prompts[run.prompts_digest or name].setdefault(case, []).append(run)
     return [

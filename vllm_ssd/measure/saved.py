@@ -134,14 +134,9 @@ def _check_figures(runs: list[Run]) -> None:
 def _upgrade_from_1(run: Run, results: Results) -> None:
     """Format 1 has one setting, no name for its prompts, and no speed of decoding."""
     run.prompts = f"{results.settings.get('prompts')} prompts"
-    if not run.device.endswith(" core"):
-        ours = [one for one in results.runs if one.method.startswith(METHOD)]
-        has_own = any(one.repeats and not one.shares_gpu for one in ours)
-        if run in ours:
-            run.hardware = [EQUAL if run.shares_gpu else OWN]
-        else:
-            has_equal = not has_own or any(one.shares_gpu for one in ours)
-            run.hardware = [EQUAL] * has_equal + [OWN] * has_own
+    if run.device and not run.device.endswith(" core"):
+        where = [EQUAL if run.shares_gpu else OWN]
+        run.hardware = where if run.method.startswith(METHOD) else [EQUAL, OWN]
     for figures in run.repeats:
         if run.concurrency == 1 and (milliseconds := figures.get("ms_per_token")):
             figures[DECODING.speed] = 1000 / milliseconds
