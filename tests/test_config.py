@@ -59,17 +59,24 @@ def test_relaxed_acceptance_says_that_it_is_lossy(tiny, monkeypatch):
     assert "lossy" in said[0]
 
 
-def test_only_the_auto_fallback_takes_over_the_draft_length(tiny):
-    def scheduler(spec, **args):
-        return configure(tiny("llama"), spec, **args).scheduler_config.scheduler_cls
+class TheirScheduler:
+    pass
 
-    auto, theirs = ssd(tiny("llama")), "their.Scheduler"
-    assert scheduler(auto).endswith("worker.scheduler.Scheduler")
-    assert scheduler(auto, scheduler_cls=theirs) == theirs
+
+def test_only_the_auto_fallback_takes_over_the_draft_length(tiny):
+    from vllm_ssd.worker.scheduler import BacksOff, ScopesPrefixes, scheduler_class
+
+    def parts(spec, **args):
+        made = scheduler_class(configure(tiny("llama"), spec, **args))
+        return {BacksOff, ScopesPrefixes, TheirScheduler} & set(made.__mro__)
+
+    auto = ssd(tiny("llama"))
+    assert parts(auto) == {ScopesPrefixes, BacksOff}
+    assert parts(auto, scheduler_cls=TheirScheduler) == {ScopesPrefixes, TheirScheduler}
     schedule = {"num_speculative_tokens_per_batch_size": [(1, 8, 2)]}
-    waits = ssd(tiny("llama"), options={"fallback": "wait"})
-    for spec in (None, waits, auto | schedule):
-        assert scheduler(spec) is None
+    for spec in (ssd(tiny("llama"), options={"fallback": "wait"}), auto | schedule):
+        assert parts(spec) == {ScopesPrefixes}
+    assert configure(tiny("llama"), None).scheduler_config.scheduler_cls is None
 
 
 def test_each_length_gets_cuda_graphs_at_every_batch_size(tiny):

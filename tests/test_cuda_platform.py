@@ -14,7 +14,7 @@ from support.stand_in_cuda import MEMORY
 from vllm_ssd.options import Options
 
 ROOT = Path(__file__).parents[1]
-OURS = "vllm_ssd.worker.scheduler."
+ASYNC_BACK_OFF = {"AsyncScheduler", "BacksOff"}
 GIB = 1 << 30
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 SIZES |= {"num_hidden_layers": 28, "hidden_size": 1024, "dtype": "bfloat16"}
@@ -88,7 +88,7 @@ def placed(replicas):
 def test_the_readmes_command(cuda, gpus):
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     (engine,) = cuda(re.search(r"^vllm serve (.*)", readme, re.M)[1], gpus)
-    assert engine.async_scheduling and engine.scheduler == OURS + "AsyncScheduler"
+    assert engine.async_scheduling and engine.schedulers > ASYNC_BACK_OFF
     assert engine.graphs == engine.graphs_at_first
     assert engine.graphs[0] == "FULL_AND_PIECEWISE"
     assert engine.query_lens == dict.fromkeys((1, 2, 4, 6), engine.max_num_seqs)
@@ -98,7 +98,7 @@ def test_the_readmes_command(cuda, gpus):
 
 def test_stock_speculation_is_left_as_it_is(serve):
     (engine,) = serve(spec={"method": "draft_model"})
-    assert engine.scheduler.startswith("vllm.") and engine.method == "draft_model"
+    assert "ScopesPrefixes" not in engine.schedulers and engine.method == "draft_model"
 
 
 def test_every_option_is_among_those_tried():
@@ -111,7 +111,7 @@ def test_every_option_is_among_those_tried():
 def test_our_options(serve, options):
     (engine,) = serve(spec={"speculator_options": options})
     assert engine.load.options.items() >= options.items()
-    assert engine.scheduler.startswith(OURS) == ("fallback" not in options)
+    assert ("BacksOff" in engine.schedulers) == ("fallback" not in options)
     if options.get("draft_device", "").startswith("cpu"):
         assert engine.env["VLLM_SSD_PORTABLE"] == "1" and engine.placement.cores
         assert engine.env["CUDA_VISIBLE_DEVICES"] == ""
@@ -132,12 +132,13 @@ def test_our_options(serve, options):
 )
 def test_settings_that_replace_back_off(serve, flags, spec, query_lens):
     (engine,) = serve(flags, spec=spec)
-    assert engine.scheduler.startswith("vllm.") and set(engine.query_lens) == query_lens
+    assert "BacksOff" not in engine.schedulers and set(engine.query_lens) == query_lens
+    assert {"AsyncScheduler", "ScopesPrefixes"} < engine.schedulers
 
 
 def test_sync_scheduling_with_the_deprecated_graph_sizes(serve):
     (engine,) = serve("--no-async-scheduling --cudagraph-capture-sizes 6 12 24")
-    assert engine.scheduler == OURS + "Scheduler"
+    assert engine.schedulers & ASYNC_BACK_OFF == {"BacksOff"}
 
 
 def test_eager_mode_and_the_stream_look_up(serve):
@@ -175,14 +176,14 @@ def test_each_replica_takes_a_spare_gpu_or_shares_its_own(serve, flags, gpus, ex
     replicas = serve(flags, gpus)
     assert placed(replicas) == expected
     for one in replicas:
-        assert one.scheduler == OURS + "AsyncScheduler"
+        assert one.schedulers > ASYNC_BACK_OFF
         assert one.env["CUDA_VISIBLE_DEVICES"] == str(one.placement.gpu)
 
 
 def test_replicas_that_share_experts_do_not_back_off(serve):
     replicas = serve("-dp 2", 8, target="Qwen3Moe")
     assert placed(replicas) == [(2, False), (3, False)]
-    assert all(one.scheduler.startswith("vllm.") for one in replicas)
+    assert all("BacksOff" not in one.schedulers for one in replicas)
 
 
 @pytest.mark.parametrize(

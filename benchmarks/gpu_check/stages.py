@@ -74,7 +74,7 @@ def look_up() -> Figures:
         no_drafter: Any = SimpleNamespace(table=table, connection=None, restarts=0)
         client = DrafterClient(no_drafter, Options(), setting.VOCAB, Trace("target"))
         link, host, device = form(client, states, DEVICE), [], []
-        link.add(0, [0], Sampling())
+        link.add(0, [0], Sampling(), b"")
         for _ in range(200):
             link.stats()  # Lets the link's thread finish.
             client.add(0, 1, [0], Sampling())  # Back to the same outcome.

@@ -61,6 +61,18 @@ class TestSmallCache:
         assert engine.metric("vllm:prefix_cache_hits") > hits
         assert second["drafter_tokens"] < first["drafter_tokens"] - 60
 
+    def test_the_drafter_reuses_a_prefix_only_within_a_salt(self, engine, plain_llama):
+        (prompt,) = random_prompts(150, seed=2)
+
+        def reads_it_whole(salt):
+            salted = [prompt | {"cache_salt": salt}]
+            _, grown = check(engine, plain_llama, salted, {"max_tokens": 6})
+            return grown["drafter_tokens"] >= 150
+
+        assert [reads_it_whole(salt) for salt in "aab"] == [True, False, True]
+        assert engine.run(lambda llm: llm.reset_prefix_cache())
+        assert [reads_it_whole(salt) for salt in "bb"] == [True, False]
+
     def test_200_accepted_tokens_do_not_drift(self, engine, plain_llama):
         _, grown = check(engine, plain_llama, random_prompts(3), {"max_tokens": 200})
         assert grown["accepted_tokens"] > 150

@@ -107,11 +107,12 @@ def _engine(pickled, replica, replicas):
         parallel.reconfigure_for_independent_dp_rank()
     config.__post_init__()
     spec, scheduler = config.speculative_config, config.scheduler_config
-    scheduler_cls = scheduler.get_scheduler_cls()
-    made = type(scheduler_cls.__new__(scheduler_cls, vllm_config=config))
+    made = scheduler.get_scheduler_cls()
+    if not isinstance(made, type):
+        made = import_module(made.__module__).scheduler_class(config)
     return pickle.dumps(config), SimpleNamespace(
         method=spec and (spec.custom_method or spec.method),
-        scheduler=f"{made.__module__}.{made.__name__}",
+        schedulers={cls.__name__ for cls in made.__mro__},
         async_scheduling=scheduler.async_scheduling,
         max_num_seqs=scheduler.max_num_seqs,
         graphs=_graphs(config),

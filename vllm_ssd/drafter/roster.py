@@ -40,7 +40,11 @@ class Roster:
     def add(self, message: Add) -> None:
         self.remove(message.slot)  # Preemption frees a slot without a word.
         self._requests[message.slot] = Request(
-            message.slot, message.generation, message.tokens, message.sampling
+            message.slot,
+            message.generation,
+            message.tokens,
+            message.sampling,
+            message.scope,
         )
 
     def remove(self, slot: int) -> None:
@@ -169,7 +173,7 @@ class Roster:
 
     def _next_hash(self, request: Request) -> bytes:
         start = len(request.hashes) * self._block_size
-        parent = request.hashes[-1] if request.hashes else b""
+        parent = request.hashes[-1] if request.hashes else request.scope
         return chain_hash(parent, request.tokens[start : start + self._block_size])
 
 

@@ -52,6 +52,7 @@ class Request:
     generation: int
     tokens: list[int]  # Committed, as the worker reports them.
     sampling: Sampling
+    scope: bytes = b""  # Of prefix reuse.
     # What the target is verifying: empty for filler, None while the worker waits.
     draft: list[int] | None = field(default_factory=list)
     outcome: Outcome | None = None  # The last one.

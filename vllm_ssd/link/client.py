@@ -45,6 +45,7 @@ class _Request:
     generation: int
     tokens: list[int]
     sampling: Sampling
+    scope: bytes
     draft: list[int] = field(default_factory=list)  # The one being verified.
     source: "LookUp | None" = None  # Where that came from.
     sent: int = 0  # Tokens that the drafter has been told.
@@ -93,10 +94,11 @@ class DrafterClient:
         tokens: list[int],
         sampling: Sampling,
         resumed: bool = False,
+        scope: bytes = b"",
     ) -> None:
         self._listen()
         self._requests[slot] = _Request(
-            generation, list(tokens), sampling, started=resumed
+            generation, list(tokens), sampling, scope, started=resumed
         )
         self._introduce(slot)
 
@@ -321,4 +323,12 @@ class DrafterClient:
     def _introduce(self, slot: int) -> None:
         request = self._requests[slot]
         request.sent = len(request.tokens)
-        self._send(Add(slot, request.generation, request.tokens, request.sampling))
+        self._send(
+            Add(
+                slot,
+                request.generation,
+                request.tokens,
+                request.sampling,
+                request.scope,
+            )
+        )

@@ -55,6 +55,7 @@ class Add(Message):
     generation: int
     tokens: list[int]
     sampling: Sampling
+    scope: bytes = b""  # Requests share cached prefixes only if this is the same.
 
 
 class Remove(Message):

@@ -12,7 +12,7 @@ from vllm_ssd.worker import checks, extension, metrics
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
-_SCHEDULER = "vllm_ssd.worker.scheduler.Scheduler"
+_SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
 
 
 class SSDConfig(MethodConfig):
@@ -44,18 +44,20 @@ class SSDConfig(MethodConfig):
         metrics.attach()
         # Each replica of a dense model is later told that it is the only one.
         spec.ssd_replicas = max(parallel.data_parallel_size_local, envs.VLLM_DP_SIZE)
+        spec.ssd_users_scheduler = None
         spec.ssd_device_ids = parallel.assigned_physical_gpu_ids
 
     def update_vllm_config(self, config: "VllmConfig") -> None:
-        if _may_back_off(config) and not config.scheduler_config.scheduler_cls:
-            config.scheduler_config.scheduler_cls = _SCHEDULER
+        scheduler = config.scheduler_config
+        if scheduler.scheduler_cls != _SCHEDULER:
+            self.spec_config.ssd_users_scheduler = scheduler.scheduler_cls
+            scheduler.scheduler_cls = _SCHEDULER
 
     def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
-        backs_off = config.scheduler_config.scheduler_cls == _SCHEDULER
-        return ladder(self.num_speculative_tokens) if backs_off else None
+        return ladder(self.num_speculative_tokens) if _backs_off(config) else None
 
 
-def _may_back_off(config: "VllmConfig") -> bool:
+def _backs_off(config: "VllmConfig") -> bool:
     spec = config.speculative_config
     # Replicas that share experts step together, so all must draft as many tokens.
     in_step = (
@@ -65,5 +67,5 @@ def _may_back_off(config: "VllmConfig") -> bool:
         Options.parse(spec.speculator_options).fallback == "auto"
         and not spec.uses_dynamic_speculative_decoding()
         and not (spec.enable_adaptive_verification or spec.prefill_context_kv_only)
-        and not in_step
+        and not (in_step or spec.ssd_users_scheduler)
     )

@@ -51,13 +51,14 @@ class HostLookUp:
         self._added = itertools.count()
         self._log = PeriodicLog()
 
-    def add(self, slot: int, tokens: list[int], sampling: Sampling) -> None:
+    def add(
+        self, slot: int, tokens: list[int], sampling: Sampling, scope: bytes
+    ) -> None:
         # Positive, and within the table's int32.
         self._generations[slot] = generation = 1 + next(self._added) % (2**31 - 1)
         resumed = bool(len(tokens) > self._states.prompt_len.np[slot])
-        self._tell(
-            self.client.add, slot, generation, list(map(int, tokens)), sampling, resumed
-        )
+        tokens = list(map(int, tokens))
+        self._tell(self.client.add, slot, generation, tokens, sampling, resumed, scope)
 
     def keep_only(self, slots: Collection[int]) -> None:
         for slot in self._generations.keys() - slots:

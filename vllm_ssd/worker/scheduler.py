@@ -1,21 +1,60 @@
-"""Lets `BackOff` set the draft length, which only vLLM's scheduler can change."""
+"""What SSD adds to the engine's scheduler, be it vLLM's or the user's own."""
 
+import hashlib
 import time
 from collections import deque
+from pkgutil import resolve_name
 from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_ssd.compat import scheduler
-from vllm_ssd.compat.scheduler import ModelRunnerOutput, SchedulerOutput
+from vllm_ssd.compat.scheduler import (
+    DynamicLength,
+    ModelRunnerOutput,
+    SchedulerOutput,
+    vllms_scheduler,
+)
 from vllm_ssd.policy.back_off import BackOff
 
 
-class Scheduler(scheduler.Scheduler):
-    def __new__(cls, vllm_config: VllmConfig, **kwargs: Any) -> "Scheduler":
-        """The config names this class before vLLM has settled on async scheduling."""
-        is_async = vllm_config.scheduler_config.async_scheduling
-        return super().__new__(AsyncScheduler if is_async else cls)
+def make_scheduler(vllm_config: VllmConfig, **kwargs: Any) -> Any:
+    """vLLM calls this as if it were the class."""
+    return scheduler_class(vllm_config)(vllm_config=vllm_config, **kwargs)
+
+
+def scheduler_class(config: VllmConfig) -> type:
+    spec = config.speculative_config
+    base = spec.ssd_users_scheduler or vllms_scheduler(config)
+    if isinstance(base, str):
+        base = resolve_name(base)
+    backs_off = spec.speculator_config.draft_lengths(config)
+    ours = (ScopesPrefixes, BacksOff) if backs_off else (ScopesPrefixes,)
+    return type(base.__name__, (*ours, base), {"__module__": __name__})
+
+
+class ScopesPrefixes:
+    """Stamps each new request with the scope in which the drafter may reuse its text.
+
+    A request's `cache_salt`, and resets of the prefix cache, never reach a worker.
+    """
+
+    requests: dict[str, Any]
+    _resets = 0
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        output = super().schedule(*args, **kwargs)  # type: ignore[misc]
+        for new in output.scheduled_new_reqs:
+            scope = self._resets, self.requests[new.req_id].cache_salt
+            new.ssd_scope = hashlib.blake2b(ascii(scope).encode()).digest()
+        return output
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self._resets += 1
+        return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
+
+
+class BacksOff(DynamicLength):
+    """Lets `BackOff` set the draft length, which only the scheduler can change."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -69,7 +108,3 @@ class Scheduler(scheduler.Scheduler):
     def _has_grammar(self, request_id: str) -> bool:
         request = self.requests.get(request_id)
         return bool(request and request.use_structured_output)
-
-
-class AsyncScheduler(Scheduler, scheduler.AsyncScheduler):
-    pass

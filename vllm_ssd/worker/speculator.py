@@ -102,7 +102,9 @@ class SSDSpeculator(BaseSpeculator):
                 float(params.top_p),
                 float(params.min_p),
             )
-            self._link.add(req_index, new_req_data.prefill_token_ids, sampling)
+            # vLLM's warm-up requests do not come from the scheduler, which stamps this.
+            scope = getattr(new_req_data, "ssd_scope", b"")
+            self._link.add(req_index, new_req_data.prefill_token_ids, sampling, scope)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self._link:
