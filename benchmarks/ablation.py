@@ -4,13 +4,13 @@ import harness
 from harness import ssd
 
 # Each three take turns, so their speeds can be compared closely.
-_FLAGS = "-k 5 --temperature 0 1 --repeats 1 --together 3 --hardware equal"
+_FLAGS = "--temperature 0 1 --repeats 1 --together 3 --hardware equal"
 # The paper's setting, in which one thing is changed at a time.
 _PAPER = {"budget": 16, "fallback": "wait", "draft_threshold": 0, "staged": False}
 _GEOMETRIC = _PAPER | {"fan_out": "geometric"}
 _CONTENDERS = [
     *ssd(),
-    *ssd(draft_threshold=0),
+    *ssd(overlap=False),
     *ssd(staged=False),
     *ssd(fallback="wait"),
     *ssd(fallback="ngram"),

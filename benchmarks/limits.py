@@ -10,7 +10,7 @@ from vllm_ssd.measure.probes import TargetProbe
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.portable import linear
 
-_CONTEXTS, _BRANCHES, _K = (400, 4096), [1, 4, 8], 5
+_CONTEXTS, _NODES, _K = (400, 4096), [1, 4, 8], 5
 
 
 class ProductProbe(TargetProbe):
@@ -60,9 +60,9 @@ def main() -> None:
         for context in _CONTEXTS:
             list(draft.stream("guesses", list(range(context)), [5, 6], Sampling(), 1))
             for rows, seconds in zip(
-                _BRANCHES, draft.stream("times", _BRANCHES), strict=True
+                _NODES, draft.stream("times", _NODES), strict=True
             ):
-                print(f"Context {context}, {rows} branches: {1000 * seconds:.1f} ms")
+                print(f"Context {context}, {rows} nodes: {1000 * seconds:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -86,12 +86,14 @@ def main() -> None:
     parser.set_defaults(max_tokens=24, model="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--faults", type=int, default=10)
+    # Under load, "auto" may leave the drafter with nothing to be killed in.
+    parser.add_argument("--fallback", default="wait")
     parser.add_argument("--log", type=Path, default=Path("soak.log"))
     args = parser.parse_args()
     requests, shared_before = make_requests(args), set(os.listdir("/dev/shm"))
-    spec = {"method": "ssd", "model": args.draft, "num_speculative_tokens": 4}
-    # Under load, backing off would leave the drafter with nothing to be killed in.
-    spec["speculator_options"] = {"fallback": "wait"}
+    spec = {"method": "ssd", "model": args.draft}
+    if args.fallback != "auto":
+        spec["speculator_options"] = {"fallback": args.fallback}
     with serve(
         args.model, args.log, *FLAGS, "--speculative-config", json.dumps(spec)
     ) as server:

@@ -11,10 +11,7 @@ from vllm_ssd import trace
 _SPANS = {
     "verify": ("target verifies", "#4c78a8"),
     "wait": ("target waits", "#e45756"),
-    "predict": ("predict outcomes", "#b279a2"),
-    "branches": ("draft branches", "#54a24b"),
-    "answer": ("answer a miss", "#f58518"),
-    "prefill": ("read tokens", "#9d9d9d"),
+    "pass": ("draft pass", "#54a24b"),
 }
 _MARKS = {"hit": "#2c7a2c", "late hit": "#b36b00", "miss": "#c22d2d"}
 

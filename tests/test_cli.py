@@ -8,10 +8,10 @@ import pytest
 from support.commands import run
 
 from vllm_ssd.measure import prompts
+from vllm_ssd.measure.budget import Budget
+from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.records import Guesses
 from vllm_ssd.measure.replay import replay
-from vllm_ssd.policy.budget import Budget
-from vllm_ssd.policy.forecast import Curve
 
 PAIR = ["--model", "no/target", "--draft", "no/draft"]
 TEXTS = ["Où est Paris?", "2 + 2, in {braces}\u2028and more", "Third"]

@@ -41,11 +41,22 @@ def test_refused_options(tiny, change, message):
         configure(tiny("llama"), ssd(tiny("llama")) | change)
 
 
-@pytest.mark.parametrize("options", [RATIO, {"fallback": "ngram"}])
-def test_the_stream_look_up_refuses_what_needs_the_host(tiny, monkeypatch, options):
+def test_the_stream_switch_is_accepted_and_says_that_it_does_nothing(tiny, monkeypatch):
+    from vllm_ssd.worker import checks
+
+    said = []
     monkeypatch.setenv(plugin.STREAM_WAIT, "1")
-    with pytest.raises(ValueError, match="needs the outcome on the host"):
-        configure(tiny("llama"), ssd(tiny("llama"), options=options))
+    monkeypatch.setattr(checks.logger, "info", lambda text, *a: said.append(text % a))
+    configure(tiny("llama"), ssd(tiny("llama"), options=RATIO))
+    assert len(said) == 1 and f"{plugin.STREAM_WAIT} has no effect" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "k"), [({}, 15), ({"fallback": "wait"}, 5), (RATIO, 5)]
+)
+def test_k_is_optional(tiny, options, k):
+    spec = ssd(tiny("llama"), None, options)
+    assert configure(tiny("llama"), spec).num_speculative_tokens == k
 
 
 def test_relaxed_acceptance_says_that_it_is_lossy(tiny, monkeypatch):
@@ -64,23 +75,24 @@ class TheirScheduler:
 
 
 def test_only_the_auto_fallback_takes_over_the_draft_length(tiny):
-    from vllm_ssd.worker.scheduler import BacksOff, ScopesPrefixes, scheduler_class
+    from vllm_ssd.worker.scheduler import scheduler_class
 
     def parts(spec, **args):
-        made = scheduler_class(configure(tiny("llama"), spec, **args))
-        return {BacksOff, ScopesPrefixes, TheirScheduler} & set(made.__mro__)
+        config = configure(tiny("llama"), spec, async_scheduling=False, **args)
+        return {one.__name__ for one in scheduler_class(config).__mro__}
 
-    auto = ssd(tiny("llama"))
-    assert parts(auto) == {ScopesPrefixes, BacksOff}
-    assert parts(auto, scheduler_cls=TheirScheduler) == {ScopesPrefixes, TheirScheduler}
+    auto, always = ssd(tiny("llama")), {"ScopesPrefixes", "TrimsDrafts"}
+    assert parts(auto) > always | {"SteersWidth"}
+    theirs = parts(auto, scheduler_cls=TheirScheduler)
+    assert theirs > always | {"SteersWidth", "TheirScheduler"}
     schedule = {"num_speculative_tokens_per_batch_size": [(1, 8, 2)]}
     for spec in (ssd(tiny("llama"), options={"fallback": "wait"}), auto | schedule):
-        assert parts(spec) == {ScopesPrefixes}
+        assert parts(spec) & (always | {"SteersWidth"}) == always
     assert configure(tiny("llama"), None).scheduler_config.scheduler_cls is None
 
 
 def test_each_length_gets_cuda_graphs_at_every_batch_size(tiny):
-    for fallback, lengths in (("auto", (1, 2, 3, 5)), ("wait", (5,))):
+    for fallback, lengths in (("auto", (1, 2, 4, 5)), ("wait", (5,))):
         spec = ssd(tiny("llama"), options={"fallback": fallback})
         config = configure(tiny("llama"), spec, max_num_seqs=2)
         assert config.get_decode_cudagraph_query_lens(5) == dict.fromkeys(lengths, 2)

@@ -14,7 +14,7 @@ from support.stand_in_cuda import MEMORY
 from vllm_ssd.options import Options
 
 ROOT = Path(__file__).parents[1]
-ASYNC_BACK_OFF = {"AsyncScheduler", "BacksOff"}
+ASYNC_AND_STEERED = {"AsyncScheduler", "SteersWidth"}
 GIB = 1 << 30
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 SIZES |= {"num_hidden_layers": 28, "hidden_size": 1024, "dtype": "bfloat16"}
@@ -26,7 +26,8 @@ OPTIONS = [
     {"draft_device": "cpu", "borrow_cores": False, "fallback": "ngram"},
     {"fallback": "wait", "fan_out": "uniform", "draft_threshold": "auto"},
     {"draft_device": f"cpu:{min(os.sched_getaffinity(0))}", "draft_threshold": 0.3},
-    {"fallback": "skip", "accept_top_k": 3},
+    {"fallback": "skip", "accept_top_k": 3, "overlap": True},
+    {"overlap": False},
     *map(
         json.loads,
         re.findall(
@@ -88,10 +89,10 @@ def placed(replicas):
 def test_the_readmes_command(cuda, gpus):
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     (engine,) = cuda(re.search(r"^vllm serve (.*)", readme, re.M)[1], gpus)
-    assert engine.async_scheduling and engine.schedulers > ASYNC_BACK_OFF
+    assert engine.async_scheduling and engine.schedulers > ASYNC_AND_STEERED
     assert engine.graphs == engine.graphs_at_first
     assert engine.graphs[0] == "FULL_AND_PIECEWISE"
-    assert engine.query_lens == dict.fromkeys((1, 2, 4, 6), engine.max_num_seqs)
+    assert engine.query_lens == dict.fromkeys((1, 2, 4, 8, 16), engine.max_num_seqs)
     assert placed([engine]) == [(0, True) if gpus == 1 else (1, False)]
     assert engine.drafter.gpus == 1 and engine.drafter.compiled
 
@@ -111,7 +112,7 @@ def test_every_option_is_among_those_tried():
 def test_our_options(serve, options):
     (engine,) = serve(spec={"speculator_options": options})
     assert engine.load.options.items() >= options.items()
-    assert ("BacksOff" in engine.schedulers) == ("fallback" not in options)
+    assert ("SteersWidth" in engine.schedulers) == ("fallback" not in options)
     if options.get("draft_device", "").startswith("cpu"):
         assert engine.env["VLLM_SSD_PORTABLE"] == "1" and engine.placement.cores
         assert engine.env["CUDA_VISIBLE_DEVICES"] == ""
@@ -126,22 +127,54 @@ def test_our_options(serve, options):
             {"num_speculative_tokens_per_batch_size": [[1, 8, 5], [9, 256, 0]]},
             {1, 6},
         ),
-        ("--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler", {}, {6}),
     ],
-    ids=["adaptive verification", "a schedule", "a scheduler"],
+    ids=["adaptive verification", "a schedule"],
 )
-def test_settings_that_replace_back_off(serve, flags, spec, query_lens):
+def test_settings_that_choose_the_width_themselves(serve, flags, spec, query_lens):
     (engine,) = serve(flags, spec=spec)
-    assert "BacksOff" not in engine.schedulers and set(engine.query_lens) == query_lens
+    assert (
+        "SteersWidth" not in engine.schedulers and set(engine.query_lens) == query_lens
+    )
     assert {"AsyncScheduler", "ScopesPrefixes"} < engine.schedulers
 
 
 def test_sync_scheduling_with_the_deprecated_graph_sizes(serve):
     (engine,) = serve("--no-async-scheduling --cudagraph-capture-sizes 6 12 24")
-    assert engine.schedulers & ASYNC_BACK_OFF == {"BacksOff"}
+    assert engine.schedulers & ASYNC_AND_STEERED == {"SteersWidth"}
+    assert "TrimsDrafts" in engine.schedulers
+    assert max(n * rows for n, rows in engine.decode_graphs) == 24
 
 
-def test_eager_mode_and_the_stream_look_up(serve):
+def test_a_users_scheduler_is_steered_too(serve):
+    name = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
+    (engine,) = serve(f"--scheduler-cls {name}")
+    assert engine.schedulers > ASYNC_AND_STEERED
+
+
+@pytest.mark.parametrize(
+    ("flags", "k", "capability"),
+    [("", 15, (9, 0)), ("--max-num-seqs 32", 5, (9, 0)), ("", 15, (10, 0))],
+)
+def test_no_more_graphs_than_stock_and_width_0_as_far_as_plain(
+    cuda, serve, models, flags, k, capability
+):
+    machine, spec = {"capability": capability}, {"num_speculative_tokens": k}
+    (ours,) = serve(flags, spec=spec, **machine)
+    (stock,) = serve(flags, spec=spec | {"method": "draft_model"}, **machine)
+    (plain,) = cuda([models["Qwen3"], *flags.split()], 2, **machine)
+    print(len(ours.decode_graphs), len(stock.decode_graphs), stock.draft_graphs)
+    assert len(ours.decode_graphs) <= len(stock.decode_graphs) + stock.draft_graphs
+    assert max(plain.decode_graphs) in ours.decode_graphs
+    assert max(stock.decode_graphs) in ours.decode_graphs
+
+
+def test_request_sizes_that_the_user_set_are_kept(serve):
+    flag = '--compilation-config {"decode_cudagraph_capture_request_sizes":[1,3,200]}'
+    (engine,) = serve(flag)
+    assert {requests for requests, _ in engine.decode_graphs} == {1, 3, 200}
+
+
+def test_eager_mode(serve):
     (engine,) = serve("--enforce-eager", env={"VLLM_SSD_STREAM_WAIT": "1"})
     assert engine.graphs[0] == "NONE" and not engine.drafter.compiled
 
@@ -176,14 +209,14 @@ def test_each_replica_takes_a_spare_gpu_or_shares_its_own(serve, flags, gpus, ex
     replicas = serve(flags, gpus)
     assert placed(replicas) == expected
     for one in replicas:
-        assert one.schedulers > ASYNC_BACK_OFF
+        assert one.schedulers > ASYNC_AND_STEERED
         assert one.env["CUDA_VISIBLE_DEVICES"] == str(one.placement.gpu)
 
 
-def test_replicas_that_share_experts_do_not_back_off(serve):
+def test_replicas_that_share_experts_keep_one_width(serve):
     replicas = serve("-dp 2", 8, target="Qwen3Moe")
     assert placed(replicas) == [(2, False), (3, False)]
-    assert all("BacksOff" not in one.schedulers for one in replicas)
+    assert all("SteersWidth" not in one.schedulers for one in replicas)
 
 
 @pytest.mark.parametrize(
@@ -210,16 +243,21 @@ def test_gpus_are_counted_among_the_visible_ones(serve):
         serve("", 8, {"speculator_options": {"draft_device": "cuda:3"}}, env=env)
 
 
-def test_a_drafter_fills_its_own_gpu_and_takes_a_twentieth_of_a_shared_one(serve):
+def test_a_drafter_fills_its_own_gpu_and_takes_a_fortieth_of_a_shared_one(serve):
     (own,), (shared,) = serve(gpus=2), serve(gpus=1)
     assert own.drafter.kv_bytes is None and own.drafter.gpu_share == 0.85
-    assert shared.drafter.kv_bytes == pytest.approx(MEMORY / 20, rel=0.1)
+    assert shared.drafter.kv_bytes == pytest.approx(MEMORY / 40, rel=0.1)
     assert shared.drafter.gpu_share < 0.01
+
+
+def test_a_long_context_does_not_grow_the_drafters_share(serve):
+    (engine,) = serve("--max-model-len 32768", gpus=1)
+    assert engine.drafter.kv_bytes <= MEMORY / 40 < 32768 * TOKEN_BYTES
 
 
 def test_a_small_batch_needs_no_more_than_it_can_fill(serve):
     (engine,) = serve("--max-num-seqs 2 --max-model-len 4096", gpus=1)
-    assert 2 * 4096 < engine.drafter.kv_bytes / TOKEN_BYTES < 4 * 4096
+    assert 2 * 4096 < engine.drafter.kv_bytes / TOKEN_BYTES < 5 * 4096
 
 
 def test_blackwell_gets_a_cache_that_our_kernel_can_read(serve):

@@ -14,6 +14,7 @@ def test_defaults():
         *[("budget", v) for v in ("auto", 1, 256)],
         *[("timeout_ms", v) for v in ("auto", 0.5, 2000)],
         *[("draft_threshold", v) for v in ("auto", 0, 0.4, 1)],
+        *[("overlap", v) for v in ("auto", True, False)],
         ("staged", True),
         ("borrow_cores", False),
         ("accept_top_k", 3),
@@ -34,6 +35,7 @@ def test_good_values(key, value):
         *[("staged", v, "true or false") for v in (1, "true")],
         *[("accept_top_k", v, "integer from 1") for v in (0, 2.0, True, 2**63)],
         ("borrow_cores", "false", "true or false"),
+        ("overlap", 0, "true or false"),
         ("fallback", "pray", "'wait'"),
         ("fan_out", ["best_first"], "'best_first'"),
     ],
@@ -60,9 +62,6 @@ def test_combinations_that_make_no_sense(given, needs):
         Options.parse(given)
 
 
-def test_two_defaults_follow_the_drafters_device():
-    on_cpu, on_gpu = (Options().for_drafter(on_cpu) for on_cpu in (True, False))
-    assert (on_cpu.draft_threshold, on_cpu.staged) == ("auto", True)
-    assert (on_gpu.draft_threshold, on_gpu.staged) == (0, False)
-    given = Options(draft_threshold=0, staged=False)
-    assert given.for_drafter(on_cpu=True) == given
+def test_a_fixed_fallback_needs_overlap():
+    with pytest.raises(ValueError, match="false only with 'fallback': 'auto'"):
+        Options.parse({"overlap": False, "fallback": "skip"})

@@ -1,14 +1,13 @@
 """The `speculator_options` of "ssd", validated. See docs/options.md."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 METHOD = "ssd"
-STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"
+STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"  # It is accepted, and has no effect.
 MAX_BUDGET = 256
 # Under "ratio", a draft token is drawn from the likeliest this many.
 RATIO_SUPPORT = 64
@@ -16,13 +15,6 @@ _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
 _DEVICE = re.compile(rf"auto|cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?")
-
-
-def waits_on_stream() -> bool:
-    switch = os.environ.get(STREAM_WAIT) or "0"
-    if switch not in ("0", "1"):
-        raise ValueError(f"{STREAM_WAIT} must be 0 or 1, not {switch!r}.")
-    return switch == "1"
 
 
 def _option(default: Any, allows: str, check: Callable[[Any], Any]) -> Any:
@@ -67,11 +59,15 @@ class Options:
         lambda v: v == "auto" or (_is_number(v) and 0 < v <= _MAX_TIMEOUT_MS),
     )
     saguaro_c: float = _option(1.0, "a number from 0 to 1", _is_fraction)
-    # These two are None until `for_drafter` knows the device.
-    draft_threshold: float | Literal["auto"] | None = _option(
-        None, "'auto' or a number from 0 to 1", lambda v: v == "auto" or _is_fraction(v)
+    draft_threshold: float | Literal["auto"] = _option(
+        "auto",
+        "'auto' or a number from 0 to 1",
+        lambda v: v == "auto" or _is_fraction(v),
     )
-    staged: bool | None = _option(None, "true or false", lambda v: type(v) is bool)
+    staged: bool = _option(True, "true or false", lambda v: type(v) is bool)
+    overlap: bool | Literal["auto"] = _option(
+        "auto", "'auto', true or false", lambda v: v == "auto" or type(v) is bool
+    )
     borrow_cores: bool = _option(True, "true or false", lambda v: type(v) is bool)
     accept_top_k: int = _option(
         1,
@@ -95,14 +91,16 @@ class Options:
                 "speculator_options['accept_top_k'] needs another 'fallback': it would "
                 "accept an n-gram's copies of earlier text, and so make it repeat."
             )
+        if self.overlap is False and self.fallback != "auto":
+            raise ValueError(
+                "speculator_options['overlap'] can be false only with 'fallback': "
+                f"'auto': {self.fallback!r} is for a drafter that works ahead."
+            )
 
-    def for_drafter(self, on_cpu: bool) -> Self:
-        """Saving passes pays on a CPU. A GPU's round is one graph of fixed length."""
-        defaults = {"draft_threshold": "auto" if on_cpu else 0.0, "staged": on_cpu}
-        unset: dict[str, Any] = {
-            k: v for k, v in defaults.items() if getattr(self, k) is None
-        }
-        return replace(self, **unset)
+    @property
+    def uses_matches(self) -> bool:
+        """Relaxed acceptance would take a match at its word, and so feed repetition."""
+        return self.staged and self.accept_top_k == 1
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_check import setting
-from benchmarks.gpu_check.setting import BRANCHES, DEVICE, PAGE, Figures, K, device_us
-from vllm_ssd_kernels.branch_attention import BranchLayout, branch_attention
+from benchmarks.gpu_check.setting import DEVICE, NODES, PAGE, Figures, K, device_us
+from vllm_ssd.options import RATIO_SUPPORT
+from vllm_ssd.policy.terms import CHILDREN
 from vllm_ssd_kernels.coupled_accept import coupled_accept, coupled_accept_torch
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch
+from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention
 
 _HEADS, _KV_HEADS = setting.DRAFT[3:]
 _SIZE = setting.HEAD_SIZE
@@ -26,14 +28,14 @@ def run() -> Figures:
     for context in (setting.CONTEXT, setting.LONG_CONTEXT):
         yield {f"attention_us_at_{context}": _attention(context, bytes_per_us)}
 
-    logits = torch.randn(BRANCHES, setting.VOCAB, device=DEVICE).bfloat16()
-    rows = torch.arange(BRANCHES, device=DEVICE)
-    args = logits, torch.ones(BRANCHES, device=DEVICE), rows, rows
-    for k in (1, BRANCHES + 1):
+    logits = torch.randn(NODES, setting.VOCAB, device=DEVICE).bfloat16()
+    rows = torch.arange(NODES, device=DEVICE)
+    args = logits, torch.ones(NODES, device=DEVICE), rows, rows
+    for k in (CHILDREN, RATIO_SUPPORT):
         yield {
             f"noised_top_{k}_us": {
-                "ours": device_us(partial(noised_topk, *args, k, 0.8)),
-                "pytorch": device_us(partial(noised_topk_torch, *args, k, 0.8)),
+                "ours": device_us(partial(noised_topk, *args, k, args[1])),
+                "pytorch": device_us(partial(noised_topk_torch, *args, k, args[1])),
                 "limit": round(logits.nbytes / bytes_per_us, 1),
             }
         }
@@ -48,16 +50,16 @@ def run() -> Figures:
 
 
 def _attention(context: int, bytes_per_us: float) -> dict[str, Any]:
-    """One layer's time, for branches that each have their first token."""
+    """One layer's time, for nodes that are all children of the context."""
     pages = context // PAGE
-    shape = (_LAYERS, pages + BRANCHES, PAGE, _KV_HEADS, 2 * _SIZE)
+    shape = (_LAYERS, pages + NODES, PAGE, _KV_HEADS, 2 * _SIZE)
     caches = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).transpose(2, 3)
-    query = caches.new_empty(BRANCHES, _HEADS, _SIZE).normal_()
+    query = caches.new_empty(NODES, _HEADS, _SIZE).normal_()
     figures: dict[str, Any] = {
         "limit": round(caches[0, :pages].nbytes / bytes_per_us, 1)
     }
     expected = _ours(query, context)(caches[0]).clone()
-    for peer in (_ours, _sdpa, _per_branch, _xformers):
+    for peer in (_ours, _sdpa, _per_node, _xformers):
         name = peer.__name__.lstrip("_")
         try:
             attend = peer(query, context)
@@ -72,15 +74,14 @@ def _attention(context: int, bytes_per_us: float) -> dict[str, Any]:
 
 
 def _own_pages(context: int) -> Tensor:
-    return context // PAGE + torch.arange(BRANCHES, device=DEVICE)
+    return context // PAGE + torch.arange(NODES, device=DEVICE)
 
 
 def _ours(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     output, ones = torch.empty_like(query), torch.ones_like(_own_pages(context))
-    layout = BranchLayout(
-        rows=[0, BRANCHES],
-        context_lens=[context],
-        row_starts=torch.tensor([0, BRANCHES], device=DEVICE),
+    layout = TreeLayout(
+        group_starts=torch.tensor([0, NODES], device=DEVICE),
+        group_owners=torch.tensor([0], device=DEVICE),
         block_table=torch.arange(context // PAGE, device=DEVICE).int()[None],
         shared_len=ones * context,
         own_slots=_own_pages(context)[:, None] * PAGE + torch.arange(K, device=DEVICE),
@@ -88,7 +89,7 @@ def _ours(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     )
 
     def attend(cache: Tensor) -> Tensor:
-        branch_attention(query, cache, layout, _SIZE**-0.5, None, output)
+        tree_attention(query, cache, layout, _SIZE**-0.5, None, output)
         return output
 
     return attend
@@ -96,7 +97,7 @@ def _ours(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
 
 def _sdpa(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     """With a tree mask, and spared the gather: these pages happen to be in order."""
-    slots = torch.arange(context + BRANCHES * PAGE, device=DEVICE)
+    slots = torch.arange(context + NODES * PAGE, device=DEVICE)
     mask = (slots < context) | (slots == _own_pages(context)[:, None] * PAGE)
     mask = mask.repeat(_HEADS // _KV_HEADS, 1)
     grouped = query.transpose(0, 1).reshape(1, _KV_HEADS, -1, _SIZE)
@@ -104,20 +105,20 @@ def _sdpa(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     def attend(cache: Tensor) -> Tensor:
         k, v = cache.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None].chunk(2, -1)
         output = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask)
-        return output.reshape(_HEADS, BRANCHES, _SIZE).transpose(0, 1)
+        return output.reshape(_HEADS, NODES, _SIZE).transpose(0, 1)
 
     return attend
 
 
-def _per_branch(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
-    """vLLM's FlashAttention with a block table for each branch."""
+def _per_node(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
+    """vLLM's FlashAttention with a block table for each node."""
     if not setting.ON_GPU:
         raise ImportError("vLLM's FlashAttention needs a GPU")
     from vllm.v1.attention.backends import fa_utils
 
-    shared = torch.arange(context // PAGE, device=DEVICE).expand(BRANCHES, -1)
+    shared = torch.arange(context // PAGE, device=DEVICE).expand(NODES, -1)
     tables = torch.cat((shared, _own_pages(context)[:, None]), dim=1).int()
-    starts = torch.arange(BRANCHES + 1, dtype=torch.int32, device=DEVICE)
+    starts = torch.arange(NODES + 1, dtype=torch.int32, device=DEVICE)
     lengths = torch.full_like(starts[1:], context + 1)
     version = fa_utils.get_flash_attn_version()
     return lambda cache: fa_utils.flash_attn_varlen_func(
@@ -139,9 +140,9 @@ def _xformers(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     from xformers.ops.fmha.attn_bias import BlockDiagonalPaddedKeysMask
     from xformers.ops.tree_attention import tree_attention
 
-    shared = BlockDiagonalPaddedKeysMask.from_seqlens([BRANCHES], context, [context])
-    own = torch.eye(BRANCHES, device=DEVICE).log().to(query.dtype)
-    grouped = query.view(1, BRANCHES, _KV_HEADS, -1, _SIZE)
+    shared = BlockDiagonalPaddedKeysMask.from_seqlens([NODES], context, [context])
+    own = torch.eye(NODES, device=DEVICE).log().to(query.dtype)
+    grouped = query.view(1, NODES, _KV_HEADS, -1, _SIZE)
 
     def attend(cache: Tensor) -> Tensor:
         by_slot = cache.transpose(1, 2).flatten(0, 1)[None, :, :, None]

@@ -30,7 +30,7 @@ _LEAST_ACCEPTANCE, _LEAST_SHARE_OF_OUTPUT = 0.6, 0.1
 def run() -> Figures:
     folder = Path(tempfile.mkdtemp())
     target, draft = _save_pair(folder)
-    spec = {"method": "ssd", "model": draft, "num_speculative_tokens": 5}
+    spec = {"method": "ssd", "model": draft}
     requests, log = _requests(), folder / "log"
     try:
         with serve(target, log, "--speculative-config", json.dumps(spec)) as server:
@@ -54,7 +54,7 @@ def run() -> Figures:
     yield {"answers": len(answers), "gaps_where_they_differ": gaps}
 
     assert all(gap < _NEAR_TIE for gap in gaps), "The tokens are not plain vLLM's."
-    assert "without branch attention" not in ready and counts["restarts"] == 0
+    assert "without tree attention" not in ready and counts["restarts"] == 0
     assert "in CUDA graphs" in ready or not ON_GPU
     assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * counts["drafted_tokens"]
     assert counts["accepted_tokens"] > _LEAST_SHARE_OF_OUTPUT * _TOKENS * len(answers)
@@ -78,7 +78,7 @@ def _save_pair(folder: Path) -> tuple[str, str]:
     """The target is the draft followed by layers that add nothing.
 
     So the model drafts for itself, and yet is slow enough that the defaults do not
-    back off from drafting.
+    stop drafting.
     """
     torch.manual_seed(0)
     target = transformers.LlamaForCausalLM(_config(_TARGET_LAYERS))

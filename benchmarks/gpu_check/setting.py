@@ -13,7 +13,7 @@ Figures = Iterator[dict[str, Any]]
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-K, BRANCHES, PAGE = 7, 16, 16
+K, NODES, PAGE = 7, 16, 16
 CONTEXT, LONG_CONTEXT = (2048, 8192) if ON_GPU else (64, 256)
 
 # Layers, hidden size, MLP size, heads and KV heads of Qwen3-32B and Qwen3-0.6B.

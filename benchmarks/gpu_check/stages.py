@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from vllm.platforms import current_platform
 
 from benchmarks.gpu_check import kernels, serve, setting
-from benchmarks.gpu_check.setting import BRANCHES, CONTEXT, DEVICE, Figures, K, wall_us
+from benchmarks.gpu_check.setting import CONTEXT, DEVICE, NODES, Figures, K, wall_us
 from vllm_ssd.compat.platform import replace_cuda_streams
 from vllm_ssd.link.messages import Load, Sampling
 
@@ -21,12 +22,9 @@ _MAX_LEN = 2 * CONTEXT + 256
 _ENGINE: dict[str, Any] = {"load_format": "dummy", "max_model_len": _MAX_LEN}
 
 
-def drafter_round() -> Figures:
+def drafter_pass() -> Figures:
     from vllm_ssd.drafter.engine import DraftEngine
-    from vllm_ssd.drafter.state import Branch, Request
-    from vllm_ssd.drafter.static import StaticModel
-    from vllm_ssd.link.table import Outcome
-    from vllm_ssd.policy.budget import Budget
+    from vllm_ssd.drafter.model import DraftModel
     from vllm_ssd.worker.launch import draft_backend
 
     args = _ENGINE | {"model": setting.checkpoint(setting.DRAFT)}
@@ -34,57 +32,64 @@ def drafter_round() -> Figures:
     args |= {"compilation_config": {"cudagraph_mode": "NONE"}}
     if setting.ON_GPU:
         args |= {"gpu_memory_utilization": 0.1, "attention_backend": draft_backend(0)}
-    load = Load(args, {}, 1, K, BRANCHES, 1 << 30, setting.VOCAB, False, False)
-    engine = DraftEngine(load)
-    assert engine.has_branch_attention
-    model, request = (
-        StaticModel(load, engine),
-        Request(0, 1, [1] * CONTEXT, Sampling(1, 0)),
-    )
-    request.draft, request.cached = [2] * K, CONTEXT - 1
-    request.blocks = list(range(1, CONTEXT // engine.block_size + 2))
-    miss = Branch(request, Outcome(1, CONTEXT - 1, 0, 3), 0, False, K, [])
+    load = Load(args, {}, 1, K, 1 << 30, setting.VOCAB, False, False)
+    model = DraftModel(load, DraftEngine(load))
+    assert model.mixes_rows
+    model.table.put(0, 0, list(range(1, CONTEXT // setting.PAGE + 2)))
     with torch.inference_mode():
-        yield {"round_us": wall_us(lambda: model.predict([request], Budget(BRANCHES)))}
-        yield {"answer_to_a_miss_us": wall_us(lambda: model.grow([miss]))}
+        model.warm_up()
+        for nodes in (1, 32, 256):
+            one_pass = partial(model.dry_run, nodes, nodes, context=CONTEXT)
+            yield {f"pass_of_{nodes}_us": wall_us(one_pass)}
 
 
 def look_up() -> Figures:
-    """What a hit adds to a step in each form, with the branch already in the table."""
+    """What a hit adds to a step, with the draft already in the worker's copy."""
     from vllm_ssd.compat.runner import RequestState
-    from vllm_ssd.link.client import DrafterClient
-    from vllm_ssd.link.table import Entry, Outcome, Table
+    from vllm_ssd.link.client import DrafterClient, Request
+    from vllm_ssd.link.proposer import Proposer
     from vllm_ssd.options import Options
+    from vllm_ssd.policy.drafts import Node
+    from vllm_ssd.policy.keys import FIRST_KEY, key_after
+    from vllm_ssd.policy.matches import Matches
+    from vllm_ssd.policy.rule import Setting
     from vllm_ssd.trace import Trace
-    from vllm_ssd.worker.look_up import HostLookUp, StreamLookUp
+    from vllm_ssd.worker.look_up import LookUp
 
     states = RequestState(1, 64, 64, K, setting.VOCAB, DEVICE)
     states.total_len.gpu.fill_(2)
     zero = torch.zeros(1, dtype=torch.int64, device=DEVICE)
     batch: Any = SimpleNamespace(
-        num_reqs=1,
+        num_tokens=1,
+        has_prefill=False,
         idx_mapping=zero,
         idx_mapping_np=np.zeros(1, dtype=np.intp),
         num_draft_tokens_per_req=None,
     )
-    step = batch, (zero + 1).int(), zero[None], zero, K
-    for form in (HostLookUp, StreamLookUp):
-        table = Table.create(1, BRANCHES, K)
-        table.publish(0, 0, Outcome(1, 1, 0, 0), Entry([5] * K, True, True))
-        no_drafter: Any = SimpleNamespace(table=table, connection=None, restarts=0)
-        client = DrafterClient(no_drafter, Options(), setting.VOCAB, Trace("target"))
-        link, host, device = form(client, states, DEVICE), [], []
-        link.add(0, [0], Sampling(), b"")
-        for _ in range(200):
-            link.stats()  # Lets the link's thread finish.
-            client.add(0, 1, [0], Sampling())  # Back to the same outcome.
-            tokens, host_us, device_us = _time_behind_a_pass(link.drafts, step)
-            assert tokens.tolist() == [[5] * K]
-            host.append(host_us)
-            device.append(device_us)
-        link.close()
-        medians = (round(float(np.median(times)), 1) for times in (host, device))
-        yield {form.__name__: dict(zip(("host_us", "added_us"), medians, strict=True))}
+    no_drafter: Any = SimpleNamespace(connection=None, restarts=0)
+    proposer = Proposer(
+        DrafterClient(no_drafter, setting.VOCAB, False),
+        Options(),
+        Setting(K, False, 0.0, True, 192, 192),
+        Matches(1, setting.VOCAB),
+        Trace("target"),
+    )
+    link, host, device = LookUp(proposer, states, DEVICE), [], []
+
+    def step() -> torch.Tensor:
+        return link.tokens(link.serve(batch, (zero + 1).int(), zero, K), 1)
+
+    for _ in range(200):
+        proposer.add(0, request := Request([0], Sampling(), started=True))
+        for depth in range(K):
+            key = key_after(FIRST_KEY, 0, [0] + [5] * depth)
+            request.tree.nodes[key] = Node(1 + depth, 5, 0.9)
+        tokens, host_us, device_us = _time_behind_a_pass(step, ())
+        assert tokens.tolist() == [[5] * K]
+        host.append(host_us)
+        device.append(device_us)
+    medians = (round(float(np.median(times)), 1) for times in (host, device))
+    yield dict(zip(("host_us", "added_us"), medians, strict=True))
 
 
 def _time_behind_a_pass(
@@ -113,7 +118,7 @@ def whole_engine() -> Figures:
 
     spec = {"method": "ssd", "model": setting.checkpoint(setting.DRAFT)}
     # With random weights little is accepted, and "auto" would stop speculating.
-    steady = {"budget": BRANCHES, "fallback": "wait", "draft_threshold": 0}
+    steady = {"budget": NODES, "fallback": "wait", "draft_threshold": 0}
     options = {"num_speculative_tokens": K, "speculator_options": steady}
     llm = LLM(
         setting.checkpoint(setting.TARGET),
@@ -148,7 +153,7 @@ def main(stage: str, path: str) -> None:
     stages = {
         "serve": serve.run,
         "kernels": kernels.run,
-        "round": drafter_round,
+        "round": drafter_pass,
         "look_up": look_up,
         "engine": whole_engine,
     }

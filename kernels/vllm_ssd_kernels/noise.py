@@ -18,17 +18,20 @@ _MESSAGE_BYTES = 16
 def gumbel_noise(
     seeds: Tensor,  # [n] int64
     positions: Tensor,  # [n] int64
-    vocab_size: int,
+    tokens: int | Tensor,  # The size of the vocabulary, or [n, k] token ids.
     use_fp64: bool = False,
 ) -> Tensor:
-    """The [n, vocab_size] noise that vLLM adds to logits before its argmax.
+    """The [n, tokens] noise that vLLM adds to logits before its argmax.
 
     The uniform draws equal vLLM's bit for bit; the logarithms may round differently.
     The first call for a vocabulary and device builds a table, so make it outside
     CUDA graph capture.
     """
     words = _scramble(torch.stack((seeds, seeds >> 32, positions)).to(torch.int32))
-    tokens = _token_words(vocab_size, seeds.device)
+    if isinstance(tokens, int):
+        tokens = _vocabulary_words(tokens, seeds.device)
+    else:
+        tokens = _token_words(tokens)
     bits = _hash(words, tokens, state=0)
     if use_fp64:
         upper = _hash(words, tokens, state=_UPPER_HALF_STATE)
@@ -66,9 +69,12 @@ def _hash(words: Tensor, tokens: Tensor, state: int) -> Tensor:
 
 
 @lru_cache
-def _token_words(vocab_size: int, device: torch.device) -> Tensor:
-    token_ids = torch.arange(vocab_size, dtype=torch.int32, device=device)
-    return _rotate_left(_scramble(token_ids), 13)
+def _vocabulary_words(vocab_size: int, device: torch.device) -> Tensor:
+    return _token_words(torch.arange(vocab_size, device=device))
+
+
+def _token_words(token_ids: Tensor) -> Tensor:
+    return _rotate_left(_scramble(token_ids.int()), 13)
 
 
 def _scramble(words: Tensor) -> Tensor:

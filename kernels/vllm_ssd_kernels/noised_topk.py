@@ -22,7 +22,7 @@ def noised_topk(
     seeds: Tensor,  # [rows] int64
     positions: Tensor,  # [rows] int64, of the token that gave each row of logits
     k: int,
-    sharpness: float,
+    sharpness: Tensor,  # [rows] float32
     use_fp64: bool = False,
 ) -> TopK:
     """Rank tokens by `logit + temperature * noise`, whose argmax is vLLM's sample."""
@@ -41,14 +41,14 @@ def noised_topk_torch(
     seeds: Tensor,
     positions: Tensor,
     k: int,
-    sharpness: float,
+    sharpness: Tensor,  # [rows] float32
     use_fp64: bool = False,
 ) -> TopK:
     scores = logits.to(torch.float32, copy=True)
     add_noise = _add_cached_noise if scores.is_cpu else _add_noise
     add_noise(scores, temperature, seeds, positions, use_fp64)
     values, tokens = _topk(scores, min(k, scores.shape[1]))
-    best = values[:, :1]
+    best, sharpness = values[:, :1], sharpness[:, None]
     total = scores.sub_(best).div_(sharpness).exp_().sum(dim=1, keepdim=True)
     return TopK(tokens, (values - best) / sharpness - total.log())
 
@@ -71,7 +71,7 @@ def _add_cached_noise(
 
 @lru_cache(maxsize=256)
 def _noise_row(seed: int, position: int, vocab_size: int, use_fp64: bool) -> Tensor:
-    """Branches and rounds come back to the same few positions."""
+    """Nodes and rounds come back to the same few positions."""
     seeds, positions = torch.tensor([seed]), torch.tensor([position])
     return gumbel_noise(seeds, positions, vocab_size, use_fp64)[0].float()
 

@@ -59,7 +59,7 @@ def noised_topk_kernel(
         scores += scale * _gumbel(
             tl.load(seeds + row), tl.load(positions + row), tokens
         )
-    scores = scores / sharpness
+    scores = scores / tl.load(sharpness + row)
 
     part = row * tl.num_programs(1) + block
     best = tl.maximum(tl.max(scores), -1e30)  # The whole block may be cut off.
@@ -78,7 +78,7 @@ def noised_topk_triton(
     seeds: Tensor,
     positions: Tensor,
     k: int,
-    sharpness: float,
+    sharpness: Tensor,
 ) -> TopK:
     rows, vocab_size = logits.shape
     assert logits.stride(1) == 1
@@ -94,7 +94,7 @@ def noised_topk_triton(
         log_totals,
         logits.stride(0),
         vocab_size,
-        sharpness,
+        sharpness.contiguous(),
         K=k,
         BLOCK=_BLOCK,
     )

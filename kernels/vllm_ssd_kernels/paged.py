@@ -31,7 +31,15 @@ def read_slots(cache: Tensor, slots: Tensor) -> Tensor:
 
 def write_slots(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """`key` and `value` are [slots, kv_heads, head_size]."""
-    by_token, kv = cache.transpose(1, 2), torch.cat((key, value), dim=-1)
+    _store(cache, slots, torch.cat((key, value), dim=-1))
+
+
+def copy_slots(cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+    _store(cache, destinations, read_slots(cache, sources))
+
+
+def _store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
+    by_token = cache.transpose(1, 2)
     if by_token.is_contiguous():
         by_token.flatten(0, 1).index_copy_(0, slots, kv)
     else:
@@ -54,13 +62,7 @@ def attend(
     queries, heads, size = query.shape
     if (
         queries <= _MAX_NATIVE_QUERIES
-        and query.is_cpu
-        and query.dtype == cache.dtype == output.dtype == torch.bfloat16
-        and size % 16 == 0
-        and size <= 256
-        and query.stride()[1:] == (size, 1)
-        and output.is_contiguous()
-        and cache.transpose(1, 2).is_contiguous()
+        and suits_native(query, cache, output)
         and (kernel := native.load("paged_attention", 6, 7))
     ):
         kernel(
@@ -74,10 +76,23 @@ def attend(
             torch.get_num_threads(),
         )
     else:
-        output.copy_(_attend_in_pytorch(query, read_slots(cache, slots), mask, scale))
+        output.copy_(attend_in_pytorch(query, read_slots(cache, slots), mask, scale))
 
 
-def _attend_in_pytorch(
+def suits_native(query: Tensor, cache: Tensor, output: Tensor) -> bool:
+    size = query.shape[2]
+    return (
+        query.is_cpu
+        and query.dtype == cache.dtype == output.dtype == torch.bfloat16
+        and size % 16 == 0
+        and size <= 256
+        and query.stride()[1:] == (size, 1)
+        and output.is_contiguous()
+        and cache.transpose(1, 2).is_contiguous()
+    )
+
+
+def attend_in_pytorch(
     query: Tensor, kv: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     """In float32, which a CPU does up to ten times faster than bfloat16."""

@@ -73,7 +73,7 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
     assert plot.read_bytes().startswith(b"\x89PNG")
     names = {event["name"] for event in trace.read(timeline)}
     # A target this small may well outrun its drafter in every round.
-    assert {"verify", "branches", "miss"} <= names and names & {"hit", "late hit"}
+    assert {"verify", "pass", "miss"} <= names and names & {"hit", "late hit"}
 
 
 def test_plan_replays_a_trace_of_the_pair(tiny):

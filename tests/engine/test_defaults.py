@@ -1,12 +1,16 @@
-"""An engine with no options, which shortens its drafts and backs off by itself."""
-
-import time
+"""An engine with no options and no K, whose rule chooses its rows."""
 
 import pytest
-from support.engines import REAL_CLOCK, Engine, generate, speculator_of, ssd, tokens_of
+from support import pace
+from support.engines import Engine, generate, speculator_of, ssd, tokens_of
 from support.models import random_prompts
 
 PARAMS = {"temperature": 1, "seed": 1, "max_tokens": 80}
+ENGINES = {
+    "sync": {"async_scheduling": False},
+    "async, uni": {"async_scheduling": True, "distributed_executor_backend": "uni"},
+    "async, mp": {"async_scheduling": True, "distributed_executor_backend": "mp"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -15,45 +19,78 @@ def plain(tiny):
         yield engine
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request, tiny):
-    model, args = tiny("qwen3"), {"async_scheduling": request.param}
-    with Engine(model, ssd(model), REAL_CLOCK, **args) as engine:
+    spec, env = ssd(tiny("qwen3", error=0.01), k=None), {pace.FLAT_ROWS: "12"}
+    with Engine(tiny("qwen3"), spec, env, **ENGINES[request.param]) as engine:
+        engine.kind = request.param
         yield engine
 
 
-def on_a_known_clock(llm, prompts):
-    """The tokens and each step's draft length, on a device that is flat to eight rows.
-
-    The drafter is let finish each table, so nothing depends on this machine's speed.
-    """
+def with_widths(llm, prompts):
+    """The tokens, and for each step the most draft tokens that a request had."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    observe, lengths = scheduler._observe, []
+    update, widths = scheduler.update_from_output, []
 
-    def observe_the_known_time(step, sampled, seconds):
-        assert seconds > 0
-        while not speculator_of(llm)._link.client.drafter_is_idle():
-            time.sleep(0.001)
-        lengths.append(step.num_spec_tokens_to_schedule)
-        observe(step, sampled, 0.01 * max(8, step.total_num_scheduled_tokens))
+    def update_and_note(step, output):
+        if step.total_num_scheduled_tokens:
+            drafts = step.scheduled_spec_decode_tokens.values()
+            widths.append(max(map(len, drafts), default=0))
+        return update(step, output)
 
-    scheduler._observe = observe_the_known_time
+    scheduler.update_from_output = update_and_note
     tokens = tokens_of(generate(llm, prompts, PARAMS))
-    del scheduler._observe
-    return tokens, lengths
+    del scheduler.update_from_output
+    return tokens, widths
 
 
 def test_it_stops_drafting_under_load_and_starts_again(engine, plain):
-    for prompts, length in [((20,), 4), ((3,) * 16, 0), ((9,), 4)]:
-        prompts = random_prompts(*prompts)
-        with engine.counting() as grown:
-            tokens, lengths = engine.run(on_a_known_clock, prompts)
+    for lengths in (20,), (3,) * 16, (9,):
+        prompts = random_prompts(*lengths)
+        tokens, widths = engine.run(with_widths, prompts)
         assert tokens == plain.tokens(prompts, PARAMS)
-        assert lengths.count(length) > len(lengths) / 2
-        assert not length or grown["accepted_tokens"] > 25
+        if len(prompts) > 1:
+            assert widths.count(0) > 0.6 * len(widths)
+        else:
+            assert max(widths) >= 3 and len(widths) < 50
 
 
-def test_same_tokens_on_the_real_clock(engine, plain):
+def test_a_synchronous_engine_verifies_no_filler(engine):
+    if engine.kind != "sync":
+        pytest.skip("its batch has one width")
+    name = "vllm:spec_decode_num_draft_tokens"
+    before = engine.metric(name)
+    with engine.counting() as grown:
+        engine.tokens(random_prompts(5, 8), PARAMS)
+    assert engine.metric(name) - before == grown["drafted_tokens"] > 50
+
+
+def steps_ahead(llm):
+    """For each output with drafts, how many later steps had been run by then."""
+    speculator, core = speculator_of(llm), llm.llm_engine.engine_core.engine_core
+    propose, update = speculator.propose, core.scheduler.update_from_output
+    unreported, ahead = [], []
+
+    def update_and_note(step, output):
+        if step.total_num_scheduled_tokens:
+            unreported.pop()
+            ahead.extend([len(unreported)] * bool(step.scheduled_spec_decode_tokens))
+        return update(step, output)
+
+    speculator.propose = lambda *a, **k: unreported.append(1) or propose(*a, **k)
+    core.scheduler.update_from_output = update_and_note
+    generate(llm, random_prompts(7), PARAMS)
+    del speculator.propose, core.scheduler.update_from_output
+    return ahead
+
+
+def test_tokens_are_not_held_back_for_a_step(engine):
+    if engine.kind == "async, mp":
+        pytest.skip("its worker has a process of its own")
+    assert set(engine.run(steps_ahead)) == {0}
+
+
+def test_same_tokens_as_requests_come_and_go(engine, plain):
     prompts = random_prompts(3, 30, 8, 50, 5)
     params = [PARAMS | {"max_tokens": n} for n in (10, 30, 50, 90, 150)]
     assert engine.tokens(prompts, params) == plain.tokens(prompts, params)

@@ -1,4 +1,4 @@
-"""The drafter and the link, in orders of events that an engine rarely makes."""
+"""The drafter and the proposer, in orders of events that an engine rarely makes."""
 
 import random
 from collections import Counter
@@ -10,16 +10,15 @@ from support.bench import MAX_LEN, SLOTS, Bench, K, Loaded
 from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
-from vllm_ssd.link import notes
-from vllm_ssd.link.client import Verified
-from vllm_ssd.link.messages import Sampling
-from vllm_ssd.options import Options
+from vllm_ssd.drafter.draws import SHARPNESS
+from vllm_ssd.link.client import Request
+from vllm_ssd.link.messages import NEVER, Sampling
+from vllm_ssd.link.proposer import Verified
 
 SETUPS = {
-    "branch attention": ("qwen3", True),
-    "block tables": ("llama", False),
     "windowed": ("windowed", True),
-    "static round": ("qwen3", True, True),
+    "vLLM's backend": ("llama", False),
+    "graphs": ("qwen3", True, True),
 }
 
 
@@ -35,243 +34,283 @@ def host(request, tiny):
 class Text:
     """A request on the target's side, which accepts as much as it is told to."""
 
-    def __init__(self, loaded, slot, tokens, sampling):
+    def __init__(self, bench, loaded, slot, tokens, sampling=None):
         self.loaded, self.slot, self.tokens = loaded, slot, tokens
-        self.sampling, self.draft = sampling, []
+        self.sampling, self.draft = sampling or Sampling(0.0, 0), []
+        bench.proposer.add(slot, Request(list(tokens), self.sampling))
 
     def verify(self, rng, accepted=None):
-        scheduled = (
-            len(self.draft) if rng.random() < 0.8 else rng.randint(0, len(self.draft))
-        )
+        scheduled = len(self.draft)
+        if rng.random() < 0.2:  # The scheduler or a grammar cut the draft short.
+            scheduled = rng.randint(0, scheduled)
         accepted = rng.randint(0, scheduled) if accepted is None else accepted
-        new = self.draft[:accepted][: MAX_LEN + 8 - len(self.tokens)]
+        new = self.draft[:accepted][: max(0, MAX_LEN + 8 - len(self.tokens))]
         context = (self.tokens + new)[-MAX_LEN:]
         likely = self.loaded.scores(context, self.sampling)[0].topk(3).indices.tolist()
         likely = [t for t in likely if [t] != self.draft[accepted : accepted + 1]]
         new.append(likely[0] if rng.random() < 0.8 else rng.randrange(VOCAB))
         self.tokens = self.tokens + new
-        return Verified(self.slot, new, scheduled, self.sampling.seed)
+        return Verified(self.slot, new, len(new) - 1, scheduled, self.sampling.seed)
 
 
-def step(bench, texts, rng, draft_len=K, accepted=None):
-    verified = [text.verify(rng, accepted) for text in texts]
-    for text, draft in zip(
-        texts, bench.client.next_drafts(verified, draft_len), strict=True
-    ):
-        text.draft = draft
-        if draft:
-            text.loaded.assert_fresh(text.tokens, draft, text.sampling)
+def step(bench, texts, rng, width=K, accepted=None):
+    bench.proposer.propose([text.verify(rng, accepted) for text in texts], width, 1)
+    for text in texts:
+        text.draft = bench.proposer.requests[text.slot].served
+        if text.draft:
+            text.loaded.assert_fresh(text.tokens, text.draft, text.sampling)
 
 
-def start(bench, loaded, slot, tokens, sampling=None):
-    sampling = sampling or Sampling(0.0, 0)
-    bench.client.add(slot, next(bench.generations), tokens, sampling)
-    return Text(loaded, slot, tokens, sampling)
+def assert_nothing_leaks(bench):
+    roster, forest = bench.drafter.roster, bench.drafter.grower.forest
+    held = Counter(block for request in roster for block in request.blocks)
+    assert held == {block: n for block, n in enumerate(roster.pool._users) if n}
+    assert roster.pool.free == roster.pool.capacity - len(held)
+    reached, nodes = [], [node for node, _, _ in bench.live_nodes()]
+    parents = [request.tree for request in roster]
+    while parents := [n for n in forest.children["node"][parents].flat if n >= 0]:
+        reached += parents
+    assert sorted(reached) == nodes
+    assert forest.free == bench.model.limits.nodes - len(nodes)
 
 
-def assert_blocks_add_up(bench):
-    pool, held = bench.drafter.roster.pool, Counter()
-    for request in bench.drafter.roster:
-        held.update(request.blocks)
-        for branch in request.branches:
-            assert all(pool._users[block] == 1 for block in branch.blocks)
-            held.update(branch.blocks)
-    assert held == {block: users for block, users in enumerate(pool._users) if users}
-    assert pool.free == pool.capacity - len(held)
+def assert_a_node_has_fresh_scores(bench, loaded, rng):
+    """Whatever roots its ancestors were read under, and wherever their KV has gone."""
+    if nodes := list(bench.live_nodes()):
+        node, request, tokens = rng.choice(nodes)
+        samplers, grower = bench.drafter._samplers, bench.drafter.grower
+        temperature = float(samplers._fractions[0, request.tree])
+        sampling = Sampling(temperature, int(samplers._whole[0, request.tree]))
+        scores = loaded.scores(tokens, sampling)[0] * (temperature or 1)
+        fresh = (
+            (scores / SHARPNESS)
+            .softmax(0)[grower.forest.children["token"][node].tolist()]
+            .numpy()
+        )
+        probs = grower._evidence.probs[node]
+        assert probs[probs > 0] == pytest.approx(fresh[probs > 0], abs=2e-3)
 
 
 def random_events(loaded, seed, blocks):
     rng, bench, texts = random.Random(seed), Bench(loaded, blocks), {}
     stem = [rng.randrange(VOCAB) for _ in range(MAX_LEN)]
-    for _ in range(150):
+    for _ in range(100):
         slot, event = rng.randrange(SLOTS), rng.random()
         if event < 0.15:  # An arrival, perhaps over a preempted request's slot.
-            tokens = [*stem[: rng.choice([0, 16, 33, 48, 140])], rng.randrange(VOCAB)]
+            tokens = [*stem[: rng.choice([0, 16, 33, 48, 150])], rng.randrange(VOCAB)]
             sampling = Sampling(rng.choice([0.0, 1.0]), rng.randrange(3))
-            texts[slot] = start(bench, loaded, slot, tokens, sampling)
+            texts[slot] = Text(bench, loaded, slot, tokens, sampling)
         elif event < 0.22 and slot in texts:  # An abort, or a preemption and return.
-            bench.client.remove(slot)
+            bench.proposer.remove(slot)
             old = texts.pop(slot)
             if rng.random() < 0.5:
                 slot = rng.choice([s for s in range(SLOTS) if s not in texts])
-                texts[slot] = start(bench, loaded, slot, old.tokens, old.sampling)
+                texts[slot] = Text(bench, loaded, slot, old.tokens, old.sampling)
         elif event < 0.24:
             bench.restart()
         elif batch := [text for text in texts.values() if rng.random() < 0.8]:
-            bench.delay(rng.choice([None, None, None, 0, 1, 3]))
+            bench.passes_in_a_wait = rng.choice([None] * 6 + [0, 2])
             step(bench, batch, rng, rng.choice([K, K, K, K, 2, 0]))
-        bench.work(rng.choice([0, 1, 2, 4, None, None]))
-        assert_blocks_add_up(bench)
+        bench.work(rng.choice([0, 1, 2, 4, 8]))
+        assert_nothing_leaks(bench)
+        assert_a_node_has_fresh_scores(bench, loaded, rng)
     for slot in texts:
-        bench.client.remove(slot)
+        bench.proposer.remove(slot)
     bench.work()
-    assert (
-        bench.client.stats()["draft_kv_usage"] == bench.drafter.roster.pool.usage == 0
-    )
+    assert bench.client.stats()["draft_kv_usage"] == 0 and not list(bench.live_nodes())
     return bench.client.stats()
 
 
-@pytest.mark.parametrize(("seed", "blocks"), [(0, None), (1, 60), (2, 24)])
-def test_no_stale_draft_and_no_leaked_block(host, seed, blocks):
+@pytest.mark.parametrize(("seed", "blocks"), [(0, None), (2, 20)])
+def test_no_stale_score_and_no_leak(host, seed, blocks):
     stats = host.run(random_events, seed, blocks)
-    assert stats["hits"] > stats["late"]
-    assert stats["late"] > 0 or host.setup == "static round"  # That is never half done.
-    assert stats["misses_not_predicted"] > 0 and stats["misses_not_followed"] > 0
+    assert stats["hits"] > stats["late"] > 0 and stats["misses_not_predicted"] > 0
     misses = sum(count for name, count in stats.items() if name.startswith("misses"))
     assert stats["hits"] + misses == stats["lookups"]
 
 
-def long_run(loaded, accepted):
-    rng, bench = random.Random(0), Bench(loaded)
-    text = start(bench, loaded, 0, [5, 6, 7])
+def accept_everything(loaded):
+    rng, bench = random.Random(0), Bench(loaded, budget=1)
+    text = Text(bench, loaded, 0, [5, 6, 7])
+    step(bench, [text], rng)
     while len(text.tokens) < MAX_LEN - 2 * K - 1:
-        bench.work()
-        step(bench, [text], rng, accepted=accepted)
-        assert len(text.draft) == K or len(text.tokens) == 4
-    return bench.client.stats()
+        step(bench, [text], rng, accepted=K)
+        assert len(text.draft) == K
+    return len(text.tokens), bench.client.stats()["drafter_tokens"]
 
 
-@pytest.mark.parametrize("accepted", [0, K])
-def test_a_hit_equals_a_fresh_draft(host, accepted):
-    stats = host.run(long_run, accepted)
-    assert stats["hits"] > 0 and stats["late"] == 0
+def test_an_accepted_token_is_read_only_once(host):
+    length, read = host.run(accept_everything)
+    assert length <= read <= length + 2 * K
 
 
 def run_short_of_blocks(loaded):
-    rng, bench = random.Random(0), Bench(loaded, blocks=26)
-    texts = [start(bench, loaded, n, [n + 9] * 40) for n in range(3)]
-    history = []
-    while len(texts[0].tokens) < 100:
-        bench.work()
-        history.append([len(r.branches) for r in bench.drafter.roster])
+    rng, bench = random.Random(0), Bench(loaded, blocks=16)
+    texts = [Text(bench, loaded, n, [n + 9] * 60) for n in range(3)]
+    while len(texts[0].tokens) < 90:
         step(bench, texts, rng, accepted=0)
-    assert texts[0].draft and not texts[2].draft
-    bench.client.remove(0)
+    assert texts[0].draft and texts[1].draft and not texts[2].draft
+    assert bench.proposer.requests[2].backlog == NEVER
+    bench.proposer.remove(0)
     for _ in range(2):
-        bench.work()
+        bench.work(4)
         step(bench, texts[1:], rng, accepted=0)
-    assert texts[2].draft
-    return history
+    return texts[2].draft, bench.client.stats()
 
 
-def test_branches_are_shed_before_requests_which_then_come_back(host):
-    if host.setup == "static round":
-        pytest.skip("its branches hold no blocks")
-    history = host.run(run_short_of_blocks)
-    all_there = [counts for counts in history if len(counts) == 3]
-    assert 3 < sum(all_there[1]) < 3 * 8 and all_there[-1] == [1, 1, 1]
-    assert len(history[-1]) == 2
+def test_the_newest_request_is_shed_and_comes_back(host):
+    draft, stats = host.run(run_short_of_blocks)
+    assert len(draft) == K and stats["misses_not_followed"] > 0 == stats["timeouts"]
 
 
 def prompt_beside_a_running_request(loaded):
     rng, bench = random.Random(0), Bench(loaded)
-    running = start(bench, loaded, 0, [5, 6, 7])
-    bench.work()
+    running = Text(bench, loaded, 0, [5, 6, 7])
     step(bench, [running], rng)
-    start(bench, loaded, 1, list(range(150)))
-    followed = []
-    for _ in range(6):
-        bench.work(1 + 1 + K)  # Predict, one chunk, and the branches.
+    Text(bench, loaded, 1, list(range(150)))
+    for _ in range(5):
+        before = bench.client.counters.drafter_tokens
+        bench.work(3)  # Never enough to finish the running request's tree.
         step(bench, [running], rng)
-        followed.append(bench.table.follows(1, 2))
-    return followed, bench.client.stats()
+        assert len(running.draft) == K < bench.client.counters.drafter_tokens - before
+    return bench.proposer.requests[1].backlog
 
 
-def test_a_long_prompt_moves_on_and_starves_no_table(host):
-    followed, stats = host.run(prompt_beside_a_running_request)
-    assert followed[-1]
-    assert stats["hits"] > 0 and stats["late"] == 0
-
-
-def warm_up_as_on_a_gpu(loaded):
-    model = Bench(loaded).model
-    model.on_cpu = False
-    with torch.inference_mode():
-        seconds = model.warm_up()
-    return seconds, model.tokens
-
-
-def test_a_gpus_warm_up_runs_and_is_not_counted(host):
-    seconds, tokens = host.run(warm_up_as_on_a_gpu)
-    assert seconds > 0 and tokens == 0
+def test_a_long_prompt_moves_on_beside_a_busy_tree(host):
+    assert host.run(prompt_beside_a_running_request) == 0
 
 
 def with_nan_logits(loaded):
-    rng, bench = random.Random(0), Bench(loaded)
-    text, logits = start(bench, loaded, 0, [5, 6, 7]), loaded.engine.logits
-    loaded.engine.logits = lambda hidden: logits(hidden) * torch.nan
+    rng, logits = random.Random(0), loaded.engine.logits
+    spoiler = torch.tensor(torch.nan, device=loaded.engine.device)
+    loaded.engine.logits = lambda hidden: logits(hidden) * spoiler
+    bench = Bench(loaded)
+    text = Text(bench, loaded, 0, [5, 6, 7])
     for _ in range(3):
         bench.work()
         step(bench, [text], rng)
         assert text.draft == []
-    loaded.engine.logits = logits
+    spoiler.fill_(1)
     step(bench, [text], rng)
+    loaded.engine.logits = logits
     return text.draft, bench.client.stats()
 
 
 def test_nan_is_no_draft(host):
     draft, stats = host.run(with_nan_logits)
-    assert (
-        len(draft) == K and stats["hits"] == stats["drafts"] == stats["timeouts"] == 0
-    )
+    assert len(draft) == K and stats["drafts"] == stats["timeouts"] == 0
 
 
-def follow_a_script(loaded, options, sampling):
-    """The drafts, branches and passes for outcomes that do not depend on the options.
+def copy_a_text(loaded, staged):
+    """The text is a cycle of 30 tokens, and the draft is made to know it."""
+    bench = Bench(loaded, staged=staged)
+    read = bench.model.read
 
-    The text is made of three tokens, so that an n-gram is often right.
-    """
-    rng, bench, logits = (
-        random.Random(0),
-        Bench(loaded, None, options),
-        loaded.engine.logits,
-    )
-    loaded.engine.logits = lambda hidden: logits(hidden).index_fill(
-        1, torch.arange(3, VOCAB), -torch.inf
-    )
-    bench.client.add(0, 1, [0, 1, 2], sampling)
-    draft, drafts, ends, passes = [], [], [], 0
-    for _ in range(20):
+    def read_a_cycle(rows, draws):
+        tokens, probs, rest = read(rows, draws)
+        tokens[:, 0] = (rows.tokens[len(rows.slots) :] + 1) % 30
+        return tokens, probs, rest
+
+    bench.model.read = read_a_cycle
+    bench.proposer.add(0, request := Request(list(range(30)) * 2, Sampling(0.0, 0)))
+    for _ in range(10):
+        new = [
+            (request.tokens[-1] + n + 1) % 30 for n in range(len(request.served) + 1)
+        ]
+        assert request.served == new[:-1]
+        bench.proposer.propose([Verified(0, new, len(new) - 1, len(new) - 1, 0)], K, 1)
+        assert_nothing_leaks(bench)
+    return bench.passes
+
+
+def test_a_copy_takes_fewer_passes_with_matches(host):
+    if host.setup == "vLLM's backend":
+        pytest.skip("there a node cannot share a pass with its parent")
+    assert 2 * host.run(copy_a_text, True) < host.run(copy_a_text, False)
+
+
+def runs_along_matches(loaded):
+    """Gives how many nodes were read in one pass with their parents."""
+    rng, bench, shared = random.Random(0), Bench(loaded, staged=True, budget=8), []
+    read = bench.model.read
+
+    def read_and_count(rows, draws):
+        nodes = rows.paths[np.arange(len(rows.depths)), rows.depths]
+        shared.extend(
+            set(nodes) & set(bench.drafter.grower.forest.nodes["parent"][nodes])
+        )
+        return read(rows, draws)
+
+    bench.model.read = read_and_count
+    for token in range(50, 56):
+        prompt = list(range(token, token + 20)) * 2
+        bench.proposer.add(0, Request(prompt, Sampling(token % 2, 0)))
+        bench.proposer.propose([Verified(0, [token], 0, 0, 0)], K, 1)
+        for _ in range(3):
+            bench.work(1)
+            assert_nothing_leaks(bench)
+            assert_a_node_has_fresh_scores(bench, loaded, rng)
+    return len(shared)
+
+
+def test_a_child_in_its_parents_pass_has_fresh_scores(host):
+    assert (host.run(runs_along_matches) > 10) == (host.setup != "vLLM's backend")
+
+
+def outcomes_read(loaded, options):
+    """For each round, the depth of each read node that ends a verification."""
+    rng, bench, depths = random.Random(0), Bench(loaded, **options), []
+    text = Text(bench, loaded, 0, [5, 6, 7])
+    for _ in range(4):
+        text.tokens = [*text.tokens, rng.randrange(VOCAB)]
+        bench.proposer.propose([Verified(0, text.tokens[-1:], 0, 0, 0)], K, 1)
         bench.work()
-        ends.append([b.outcome.accepted for b in bench.drafter.roster[0].branches])
-        accepted = rng.randint(0, len(draft))
-        tokens = [*draft[:accepted], 9]  # Always a miss.
-        verified = Verified(0, tokens, len(draft), sampling.seed)
-        bench.delay(99)
-        bench.client._options = Options(timeout_ms=60_000)
-        (draft,) = bench.client.next_drafts([verified], K)
-        passes += 99 - bench.passes_in_a_wait
-        drafts.append((draft, bench.client.served(0)[2]))
-    loaded.engine.logits = logits
-    return drafts, ends, passes
-
-
-@pytest.mark.parametrize("verify", ["coupled", "ratio"])
-def test_staged_drafts_are_the_same_and_take_fewer_passes(host, verify):
-    if host.setup == "static round":
-        pytest.skip("staged drafting goes pass by pass")
-    (drafts, _, passes), (staged, _, fewer) = (
-        host.run(follow_a_script, {"staged": on, "verify": verify}, Sampling(1.0, 1))
-        for on in (False, True)
-    )
-    assert [draft for draft, _ in staged] == [draft for draft, _ in drafts]
-    assert fewer < passes
+        draft = bench.proposer.requests[0].served
+        paths = [tokens[len(text.tokens) :] for _, _, tokens in bench.live_nodes()]
+        ends = [
+            p for p in paths if p[:-1] == draft[: len(p) - 1] and p != draft[: len(p)]
+        ]
+        depths.append(sorted(map(len, ends)))
+    return depths[1:]
 
 
 def test_uniform_fan_out_gives_each_position_its_share(host):
-    options = {"fan_out": "uniform", "budget": K + 1}
-    _, ends, _ = host.run(follow_a_script, options, Sampling(0.0, 0))
-    assert all(sorted(one) == list(range(K + 1)) for one in ends[2:])
+    depths = host.run(outcomes_read, {"fan_out": "uniform", "budget": K + 1})
+    assert depths == [list(range(1, K + 2))] * 3
 
 
-def test_saguaro_sampling_damps_the_likeliest_tokens(host):
+def first_distribution(loaded, saguaro_c):
     options = {"verify": "ratio", "fan_out": "uniform", "budget": K + 1}
-    first = [
-        host.run(follow_a_script, options | {"saguaro_c": c}, Sampling(2.0, 1))[0][1][
-            1
-        ][0]
-        for c in (1, 0.25)
-    ]
-    as_it_was, damped = (np.exp(note[notes.LOGITS][:3] / 2.0) for note in first)
+    bench = Bench(loaded, saguaro_c=saguaro_c, **options)
+    bench.proposer.add(0, Request([0, 1, 2], Sampling(2.0, 1), started=True))
+    drafts, _ = bench.proposer.propose([Verified(0, [9], 0, 0, 1)], K, 1)
+    return np.exp(drafts.paths[0][0].support[1] / 2.0)
+
+
+def test_saguaro_sampling_damps_the_likeliest_token(host):
+    as_it_was, damped = (host.run(first_distribution, c) for c in (1, 0.25))
     as_it_was[0] *= 0.25
     assert damped == pytest.approx(as_it_was / as_it_was.sum(), rel=1e-3)
+
+
+def captures(loaded):
+    """The rows of each graph that warm-up captures, and the graphs of later rounds."""
+    rng, bench = random.Random(0), Bench(loaded)
+    graphs = bench.model._graphs._graphs
+    rows = [len(one.inputs[1]) for one in graphs.values() if len(one.inputs) > 1]
+    count = len(graphs)
+    cut = Sampling(1.0, 3, top_p=0.999)
+    texts = [Text(bench, loaded, n, [7] * 20 * (n + 1)) for n in range(3)]
+    bench.proposer.add(3, Request([1, 2], cut))
+    for _ in range(4):
+        bench.work(4)
+        step(bench, texts, rng)
+    assert all(len(text.draft) == K for text in texts)
+    return rows, len(graphs) - count
+
+
+def test_every_graph_is_captured_at_start_up_the_largest_first(host):
+    if host.setup != "graphs":
+        pytest.skip("it has no graphs")
+    rows, later = host.run(captures)
+    assert rows == [40, 40, 32, 32, 8, 8] and later == 0

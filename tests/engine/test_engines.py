@@ -7,7 +7,6 @@ from support.engines import (
     generate,
     speculator_of,
     ssd,
-    switch_fallback,
     tokens_of,
 )
 from support.models import DRAFT, VOCAB, random_prompts
@@ -80,12 +79,12 @@ class TestSmallCache:
     def test_a_request_outgrows_the_draft(self, engine, plain_llama):
         assert engine.run(lambda llm: llm.model_config.max_model_len) == 256
         params = [{"max_tokens": 60}, {"max_tokens": 20}]
-        engine.run(switch_fallback, "wait")  # Or guesses would lower the acceptance.
-        tokens, grown = check(engine, plain_llama, random_prompts(180, 5), params)
-        engine.run(switch_fallback, "auto")
+        # Past the draft's context, drafts come from matches in the text.
+        tokens, grown = check(engine, plain_llama, random_prompts(180, 5), params, 0.3)
         assert len(tokens[0]) == 60 and grown["misses_not_followed"] > 20
+        assert grown["accepted_tokens"] > 30
 
-    def test_backs_off_under_load_and_recovers(self, engine, plain_llama):
+    def test_a_schedule_stops_drafts_under_load(self, engine, plain_llama):
         _, before = check(engine, plain_llama, random_prompts(3), {})
         crowd, params = random_prompts(*[3] * 32), {"max_tokens": 10}
         with engine.counting() as loaded:
@@ -133,7 +132,7 @@ def test_one_family_drafts_for_another(tiny, plain_llama):
     """Nothing is accepted here, so nearly every step misses, and waits."""
 
     def shorten_deadline(llm):
-        speculator_of(llm)._link.client._options = Options(timeout_ms=0.01)
+        speculator_of(llm)._link.proposer._options = Options(timeout_ms=0.01)
 
     prompts = random_prompts(5, 9)
     params = {"temperature": 1, "seed": 9, "max_tokens": 100}

@@ -70,6 +70,13 @@ class TestLossless:
         assert (grown["accepted_tokens"] > 10) == (fallback == "ngram")
 
 
+def test_without_overlap_every_draft_is_waited_for(tiny, plain):
+    spec = ssd(tiny("qwen3", error=0.01), options={"overlap": False})
+    with Engine(tiny("qwen3"), spec) as engine, engine.counting() as grown:
+        assert engine.tokens(PROMPTS, PARAMS) == plain.tokens(PROMPTS, PARAMS)
+    assert grown["acceptance"] > 0.4 and grown["hits"] < 0.05 * grown["lookups"]
+
+
 def cores_in_each_pass(llm):
     runner, seen = llm.llm_engine.model_executor.driver_worker.model_runner, set()
     runner.model.register_forward_hook(
@@ -97,7 +104,7 @@ def confidences(llm):
 
     def watched(batch, *args, **kwargs):
         drafts = propose(batch, *args, **kwargs)
-        _, draft, _ = speculator._link.client.served(batch.idx_mapping_np[0])
+        draft = speculator._link.proposer.requests[batch.idx_mapping_np[0]].served
         seen.append((len(draft), speculator.draft_token_confidence_probs[0].tolist()))
         return drafts
 
@@ -111,13 +118,17 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
         from support.engines import DEFAULTS
         from vllm import LLM
 
-        from vllm_ssd.link.notes import SHORT
-        from vllm_ssd.worker import launch, speculator
+        from vllm_ssd.worker.notes import Confidences
 
-        launch.note_words = speculator.note_words = lambda *_: SHORT
-        # Adaptive verification turns back-off off, and so does this fallback.
+        # Adaptive verification fixes the width, and so does this fallback.
         spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.5, "fallback": "wait"})
-        return LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
+        llm = LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
+        speculator = speculator_of(llm)
+        speculator._notes = Confidences(
+            llm.llm_engine.vllm_config, speculator._link._device
+        )
+        speculator.draft_token_confidence_probs = speculator._notes.values
+        return llm
 
     with Host(build) as host:
         seen = host.run(confidences)[1:]  # Nobody waits for a first draft to be whole.

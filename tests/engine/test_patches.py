@@ -41,8 +41,8 @@ for untouched in (
 
 runner = llm.llm_engine.model_executor.driver_worker.model_runner
 assert type(runner.rejection_sampler).__name__ == "CoupledVerifier"
-assert type(core.scheduler.dynamic_sd_lookup).__name__ == "BackOff"
-assert set(config.get_decode_cudagraph_query_lens(4)) == {1, 2, 3, 4}
+assert type(core.scheduler.dynamic_sd_lookup).__name__ == "_Widths"
+assert set(config.get_decode_cudagraph_query_lens(4)) == {1, 2, 4}
 on_cpu = current_platform.is_cpu()
 assert config.scheduler_config.async_scheduling != on_cpu == bool(layers_set)
 metrics.attach_router(app := fastapi.FastAPI())
@@ -52,6 +52,7 @@ assert route.endpoint.__module__.startswith("vllm_ssd.")
 llm.generate("Hello", vllm.SamplingParams(seed=1, max_tokens=40, ignore_eos=True))
 stats = vllm_ssd.stats(llm)
 assert stats["accepted_tokens"] == stats["drafted_tokens"] > 15, stats
+assert model_runner.GPUModelRunner.sample_tokens.__code__.co_name != "with_hook"
 """
 
 

@@ -1,10 +1,9 @@
 """Ratio verification keeps the target's distribution, on a vocabulary of eight."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
+from support import pace
 from support.engines import Engine, generate, speculator_of, ssd, switch_fallback
 
 VOCAB, REQUESTS, TEMPERATURE = 8, 64, 0.9
@@ -40,45 +39,39 @@ def pair(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[1.0, 0.3], ids="saguaro_c={}".format)
 def engine(request, pair):
-    options = {
-        "verify": "ratio",
-        "saguaro_c": request.param,
-        "budget": 12,
-        "staged": False,
-    }
+    options = {"verify": "ratio"}
     if request.param < 1:
-        options |= {"fan_out": "geometric", "staged": True, "draft_threshold": 0.02}
+        options |= {"saguaro_c": request.param, "budget": 8, "staged": False}
+        options |= {"fan_out": "geometric", "draft_threshold": 0.02}
     spec = ssd(pair[1], 3, options)
-    with Engine(pair[0], spec, skip_tokenizer_init=True) as engine:
+    with Engine(pair[0], spec, {pace.PASSES: "3"}, skip_tokenizer_init=True) as engine:
         yield engine
 
 
 def sample(llm, wrong):
     """Each text, and for each of its tokens whether its round began with a hit."""
     speculator = speculator_of(llm)
-    client, notes = speculator._link.client, speculator._notes
-    report, update, rounds = client.report_drafts, notes.update, {}
+    proposer, notes = speculator._link.proposer, speculator._notes
+    propose, update, rounds = proposer.propose, notes.update, {}
 
-    def report_and_record(lookups, draft_len):
-        for lookup in lookups:
-            length = lookup.outcome.start + len(lookup.verified.tokens)
-            hit = bool(lookup.entry and lookup.entry.predicted and lookup.entry.draft)
-            rounds[lookup.verified.seed, length] = hit
-        report(lookups, draft_len)
-        # On one core the drafter would otherwise seldom be in time.
-        while not client.drafter_is_idle():
-            os.sched_yield()
-        return [client.served(one.verified.slot)[1] for one in lookups]
+    def propose_and_record(batch, *args):
+        hits, count = [], proposer._count
+        proposer._count = lambda *given: hits.extend(given[1]) or count(*given)
+        served = propose(batch, *args)
+        del proposer._count
+        for one, hit in zip(batch, hits, strict=False):
+            rounds[one.seed, len(proposer.requests[one.slot].tokens)] = hit
+        return served
 
     def update_wrongly(*args):
         update(*args)
-        notes.draft_logits.values[:] = 2.0 * torch.arange(VOCAB)
+        notes.cache.values[:] = 2.0 * torch.arange(VOCAB)
 
-    client.report_drafts = report_and_record
+    proposer.propose = propose_and_record
     notes.update = update_wrongly if wrong else update
     params = [{"temperature": TEMPERATURE, "seed": n} for n in range(REQUESTS)]
     outputs = generate(llm, [{"prompt_token_ids": PROMPT}] * REQUESTS, params)
-    client.report_drafts, notes.update = report, update
+    proposer.propose, notes.update = propose, update
     texts, hits = [PROMPT + list(o.outputs[0].token_ids) for o in outputs], []
     for seed, text in enumerate(texts):
         row = [False]

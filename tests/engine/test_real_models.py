@@ -82,7 +82,7 @@ def test_each_draft_is_the_draft_models_own(engine, sampling):
 
 
 def test_drafting_overlaps_verification(engine):
-    """Branch passes begin between the start and the end of a pass of the target.
+    """Draft passes begin between the start and the end of a pass of the target.
 
     That pass is held open until the drafter rests, so speed does not matter.
     """
@@ -94,9 +94,7 @@ def test_drafting_overlaps_verification(engine):
         def recorded(*args, **kwargs):
             with lane.span("forward"):
                 output = forward(*args, **kwargs)
-                wait_for(
-                    worker.model_runner.speculator._link.client.drafter_is_idle, 60
-                )
+                wait_for(worker.model_runner.speculator._client.is_idle, 60)
                 return output
 
         model.forward = recorded
@@ -109,7 +107,7 @@ def test_drafting_overlaps_verification(engine):
     symbols = {
         ("forward", "B", engine.pid): "(",
         ("forward", "E", engine.pid): ")",
-        ("branches", "B", drafter): "b",
+        ("pass", "B", drafter): "b",
     }
     order = "".join(symbols.get(event, "") for event in events)
     verifications = [part.partition(")")[0] for part in order.split("(")[2:]]
@@ -181,7 +179,8 @@ class TestServed:
 
 @pytest.fixture(scope="module")
 def self_drafting():
-    with Engine(DRAFT, ssd(DRAFT)) as engine:
+    """With matches, some draft tokens would not be the model's own."""
+    with Engine(DRAFT, ssd(DRAFT, options={"staged": False})) as engine:
         yield engine
 
 

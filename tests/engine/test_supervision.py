@@ -43,9 +43,9 @@ def test_two_engines_do_not_clash(engines, expected):
 def test_the_drafter_has_no_port_and_no_named_memory(engines):
     drafter = psutil.Process(engines[0].stats()["drafter_pid"])
     assert drafter.net_connections("inet") == []
-    assert not any(link.laddr for link in drafter.net_connections("unix"))
+    names = {link.laddr for link in drafter.net_connections("unix")} - {""}
+    assert names and not any(name[0] == "@" or Path(name).exists() for name in names)
     mapped = [area.path for area in drafter.memory_maps()]
-    assert any("memfd:vllm-ssd-table" in path for path in mapped)
     assert not any(
         path.startswith("/dev/shm") and Path(path).exists() for path in mapped
     )
@@ -94,7 +94,8 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     assert is_gone(before["drafter_pid"]) and not is_gone(after["drafter_pid"])
     accepted = after["accepted_tokens"] - down["accepted_tokens"]
     assert accepted > 100
-    assert accepted >= 0.98 * (after["drafted_tokens"] - down["drafted_tokens"])
+    # Until the drafter has caught up, drafts come from matches in the text.
+    assert accepted >= 0.9 * (after["drafted_tokens"] - down["drafted_tokens"])
 
 
 def test_idle_drafters_fail_and_come_back(engines, expected):

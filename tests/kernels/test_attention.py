@@ -2,10 +2,11 @@ import random
 
 import pytest
 import torch
+from support import kernel_cases
 
 from vllm_ssd_kernels import native
-from vllm_ssd_kernels.branch_attention import BranchLayout, branch_attention
 from vllm_ssd_kernels.paged import additive_mask, attend, slots_of
+from vllm_ssd_kernels.tree_attention import tree_attention
 
 BLOCK = 16
 
@@ -17,7 +18,7 @@ def make_cache(kv_heads, size, dtype, token_major=True):
 
 def by_definition(query, cache, slots, scale):
     """One query over all of `slots`, in float64."""
-    kv = cache[slots // BLOCK, :, slots % BLOCK].double()
+    kv = cache[slots // cache.shape[2], :, slots % cache.shape[2]].double()
     key, value = kv.repeat_interleave(len(query) // kv.shape[1], dim=1).chunk(2, -1)
     weights = (torch.einsum("hd,khd->hk", query.double(), key) * scale).softmax(-1)
     return torch.einsum("hk,khd->hd", weights, value)
@@ -49,28 +50,18 @@ def test_attend(dtype, seed):
     assert_close(output[0], by_definition(query[0], cache, slots, 0.2))
 
 
-@pytest.mark.parametrize("window", [None, 3, 20])
+@pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_each_branch_sees_its_own_sequence(dtype, window):
-    torch.manual_seed(0)
-    cache, blocks = make_cache(2, 64, dtype), torch.randperm(64)
-    layout = BranchLayout(
-        rows=[0, 4, 5, 7],
-        context_lens=[40, 1, 17],
-        row_starts=torch.tensor([0, 4, 5, 7]),
-        block_table=blocks[:9].view(3, 3).int(),
-        shared_len=torch.tensor([40, 37, 37, 38, 1, 16, 17]),
-        own_slots=blocks[9:16, None] * BLOCK + torch.arange(5),
-        own_len=torch.tensor([1, 5, 2, 3, 4, 1, 2]),
-    )
-    query = torch.randn(7, 6, 64).to(dtype)
-    output = torch.empty_like(query)
-    branch_attention(query, cache, layout, 0.125, window, output)
-    for row, request in enumerate([0, 0, 0, 0, 1, 2, 2]):
-        shared = slots_of(layout.block_table[request], BLOCK, 0, layout.shared_len[row])
+def test_each_row_of_a_tree_sees_its_own_text(dtype, seed):
+    """In bfloat16 and with an even seed this is the C kernel; otherwise PyTorch's."""
+    query, cache, layout, scale, window = kernel_cases.attention(seed, dtype, 64, "cpu")
+    output = query.new_empty(query.shape)
+    tree_attention(query, cache, layout, scale, window, output)
+    owners = layout.group_owners.repeat_interleave(layout.group_starts.diff())
+    for row, blocks in enumerate(layout.block_table[owners]):
+        shared = slots_of(blocks, cache.shape[2], 0, layout.shared_len[row])
         slots = torch.cat((shared, layout.own_slots[row, : layout.own_len[row]]))
-        assert slots[-1] == layout.query_slots[row]
-        expected = by_definition(query[row], cache, slots[-(window or 0) :], 0.125)
+        expected = by_definition(query[row], cache, slots[-(window or 0) :], scale)
         assert_close(output[row], expected)
 
 
@@ -91,4 +82,6 @@ def test_verifying_gives_the_very_bits_of_plain_decoding(size):
 
 @pytest.mark.skipif(not native.LANES, reason="needs AVX2")
 def test_the_c_kernel_builds_where_it_should():
-    assert native.load("paged_attention", 6, 7)
+    assert native.load("paged_attention", 6, 7) and native.load(
+        "tree_attention", 10, 10
+    )

@@ -1,21 +1,14 @@
-"""A real drafter and the worker's client in one process, taking turns on command."""
+"""A real draft model and the worker's proposer, taking turns on command."""
 
-import itertools
-import socket
-from types import SimpleNamespace
-
+import numpy as np
 import torch
+from msgspec.structs import replace
 
-from support import oracle
+from support import oracle, stand_in_graphs
 from support.models import VOCAB
-from vllm_ssd.link import notes
-from vllm_ssd.link.channel import Channel
-from vllm_ssd.link.client import DrafterClient
-from vllm_ssd.link.messages import Load, Ready, ToDrafter, ToWorker
-from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.link.table import Table
-from vllm_ssd.options import Options
-from vllm_ssd.trace import Trace
+from support.wire import Pair
+from vllm_ssd.link.messages import Load
+from vllm_ssd.policy.rule import Setting
 
 K, SLOTS, MAX_LEN = 4, 6, 160
 
@@ -23,31 +16,20 @@ K, SLOTS, MAX_LEN = 4, 6, 160
 class Loaded:
     """The draft in vLLM, and in Transformers as the oracle."""
 
-    def __init__(self, path, branch_attention=True, static=False):
+    def __init__(self, path, tree_attention=True, graphs=False):
         import transformers
 
         from vllm_ssd.drafter.engine import DraftEngine
 
         args = {"model": path, "dtype": "float32", "enforce_eager": True}
-        args |= {
-            "max_model_len": MAX_LEN,
-            "max_num_batched_tokens": 32,
-            "max_num_seqs": 32,
-        }
-        self.load = Load(
-            engine_args=args | {"gpu_memory_utilization": 0.1},
-            options={},
-            num_slots=SLOTS,
-            draft_len=K,
-            max_budget=8,
-            max_kv_bytes=1 << 26,
-            vocab_size=VOCAB,
-            use_fp64_gumbel=False,
-            reuse_prefixes=True,
-        )
+        args |= {"max_model_len": MAX_LEN, "gpu_memory_utilization": 0.1}
+        args |= {"max_num_batched_tokens": 40, "max_num_seqs": 40}
+        self.load = Load(args, {}, SLOTS, K, 1 << 26, VOCAB, False, True)
         self.engine = DraftEngine(self.load)
-        self.engine.has_branch_attention &= branch_attention
-        self.static = static
+        self.engine.has_tree_attention &= tree_attention
+        self.engine.wants_graphs = graphs
+        if graphs and self.engine.device.type == "cpu":
+            stand_in_graphs.install()
         self.oracle = transformers.AutoModelForCausalLM.from_pretrained(path)
 
     def scores(self, tokens, sampling):
@@ -59,59 +41,39 @@ class Loaded:
         assert gaps.max() < 1e-3, (tokens, draft)
 
 
-class Bench:
-    def __init__(self, loaded, blocks=None, options=None):
-        from msgspec.structs import replace
-
+class Bench(Pair):
+    def __init__(self, loaded, blocks=None, **options):
         from vllm_ssd.drafter.model import DraftModel
-        from vllm_ssd.drafter.static import StaticModel
 
-        self.load = replace(loaded.load, options={"budget": 8} | (options or {}))
-        if self.load.options.get("verify") == "ratio":
-            self.load = replace(self.load, note_words=notes.LONG)
-        self.model = (StaticModel if loaded.static else DraftModel)(
-            self.load, loaded.engine
-        )
-        self.generations = itertools.count(1)
-        self.model.num_blocks = blocks or self.model.num_blocks
-        self.table = Table.create(*self.load.table_shape)
-        self.supervisor = SimpleNamespace(table=self.table, connection=None, restarts=0)
-        waits = Options(fallback="wait")
-        self.client = DrafterClient(self.supervisor, waits, VOCAB, Trace("target"))
-        self.passes_in_a_wait = None  # No limit.
-        self.restart()
-
-    def restart(self):
-        from vllm_ssd.drafter.loop import Drafter
-
-        ours, theirs = socket.socketpair()
-        self.table.clear()
-        self._inbox, channel = Channel(theirs, ToDrafter), Channel(ours, ToWorker)
-        self.drafter = Drafter(self.load, self.model, self.table, self._inbox)
-        self.supervisor.connection = Connection(0, channel, Ready("", 0.0))
-        receive = channel.receive
-
-        def work_while_the_worker_waits(timeout=0.0):
-            if timeout > 0:
-                done = self.work(self.passes_in_a_wait)
-                if self.passes_in_a_wait is not None:
-                    self.passes_in_a_wait -= done
-            return receive(0)
-
-        channel.receive = work_while_the_worker_waits
-
-    def work(self, passes=None):
-        done = 0
+        options = {"budget": 4, "fallback": "wait", "staged": False} | options
+        load = replace(loaded.load, options=options)
+        model = DraftModel(load, loaded.engine)
+        model.num_blocks = blocks or model.num_blocks
         with torch.inference_mode():
-            while passes is None or done < passes:
-                self.drafter.follow(self._inbox.receive())
-                done += 1
-                if not self.drafter.work():
-                    break
-                assert done < 2000, "the drafter is going round in circles"
-        return done
+            self.slowest_pass = model.warm_up()
+        self.passes = 0
+        self.passes_in_a_wait = None  # After this many, a wait runs out.
+        super().__init__(load, model, Setting(K, True, 0.0, True, 100, 100))
+        self.proposer._timeout = lambda _: 60 if self.passes_in_a_wait is None else 0.1
 
-    def delay(self, passes):
-        """The next wait runs out after this many passes; None is never."""
-        self.passes_in_a_wait = passes
-        self.client._options = Options(timeout_ms=60_000 if passes is None else 2)
+    def receive(self, timeout=0.0):
+        if timeout > 0 and self.passes_in_a_wait != 0:
+            self.work(1)
+            if self.passes_in_a_wait:
+                self.passes_in_a_wait -= 1
+        return self.replies.take()
+
+    def work(self, passes=16):
+        with torch.inference_mode():
+            for _ in range(passes):
+                if not self.one_pass():
+                    break
+                self.passes += 1
+
+    def live_nodes(self):
+        """Each with its tree's request and its whole text."""
+        forest, by_tree = self.drafter.grower.forest, self.drafter.roster.by_tree
+        for node in forest.nodes_of(np.arange(SLOTS)):
+            request, path = by_tree[forest.tree[node]], forest.paths(node[None])[0]
+            below = forest.nodes["token"][path[1 : forest.depth[node] + 1]].tolist()
+            yield node, request, request.tokens + below

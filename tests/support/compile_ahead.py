@@ -7,18 +7,15 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from support import kernel_cases as cases
-from vllm_ssd_kernels.branch_attention_triton import branch_attention_triton
 from vllm_ssd_kernels.coupled_accept_triton import coupled_accept_triton
-from vllm_ssd_kernels.look_up_triton import look_up_triton
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
+from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
 
 
 def compile_instead(kernel, *args, grid, warmup, **kwargs):
     options = {
         key: kwargs.pop(key) for key in ("num_warps", "num_stages") if key in kwargs
     }
-    if "WAIT" in kwargs:
-        kwargs["WAIT"] = True
     signature = {
         param.name: param.annotation_type or mangle_type(value)
         for param, value in zip(kernel.params, args, strict=False)
@@ -36,7 +33,6 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     for seed, dtype, size in ((0, torch.float16, 64), (5, torch.bfloat16, 128)):
         args = cases.attention(seed, dtype, size, "cpu")
-        branch_attention_triton(*args, args[0].contiguous())
+        tree_attention_triton(*args, args[0].contiguous())
     noised_topk_triton(*cases.topk(1, torch.bfloat16, "cpu"))
     coupled_accept_triton(*cases.accept(0, "cpu"))
-    look_up_triton(*cases.table(0, "cpu")[1:], cases.VOCAB, 10**10)

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
@@ -41,7 +42,8 @@ DEFAULTS = {
 
 def ssd(draft, k=4, options=None, **config):
     """The default options, but for those that are a test's subject."""
-    config["num_speculative_tokens"] = k
+    if k:
+        config["num_speculative_tokens"] = k
     if options:
         config["speculator_options"] = options
     return {"method": "ssd", "model": draft, **config}
@@ -148,9 +150,10 @@ def speculator_of(llm):
 
 def switch_fallback(llm, kind):
     """The drafter does not know the fallback, so one engine can try them all."""
-    from vllm_ssd.policy.fallback import Fallback
-
-    speculator_of(llm)._link.client.fallback = Fallback(kind)
+    proposer = speculator_of(llm)._link.proposer
+    proposer._options = replace(proposer._options, fallback=kind)
+    proposer._is_fixed = kind != "auto"
+    proposer.reset()
 
 
 def tokens_of(outputs):

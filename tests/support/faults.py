@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
+
 SWITCH = "SSD_TEST_FAULT_FILE"
 FAULTS = ("position off by one", "stale KV after a rejection", "noise of another seed")
 
@@ -27,50 +29,44 @@ def _has(fault):
 def _shift_positions():
     from vllm_ssd.drafter.engine import DraftEngine
 
-    run = DraftEngine.run_branches
+    run = DraftEngine.run_trees
 
-    def run_shifted(self, tokens, positions, *args):
-        return run(self, tokens, positions + _has("position off by one"), *args)
+    def run_shifted(self, tokens, positions, slots, layout):
+        shift = (layout.own_len > 1) * _has("position off by one")
+        return run(self, tokens, positions + shift, slots, layout)
 
-    DraftEngine.run_branches = run_shifted
+    DraftEngine.run_trees = run_shifted
 
 
 def _keep_rejected_kv():
     """The target's own token is read, but the rejected one's KV stays in its place."""
-    from vllm_ssd.drafter.model import DraftModel
-    from vllm_ssd.drafter.roster import Roster
+    from vllm_ssd.drafter.loop import Drafter
 
-    advance, predict = Roster.advance, DraftModel.predict
+    step = Drafter._step
 
-    def advance_and_note(self, progress):
-        request = self[progress.slot]
-        if progress.tokens:
-            request.rejected = len(progress.tokens) <= len(request.draft or [])
-        advance(self, progress)
+    def step_and_overwrite(self, client, message):
+        forest, pairs = self.grower.forest, []
+        for one in message.requests if _has("stale KV after a rejection") else ():
+            path = forest.walk(self.roster[client, one.request].tree, one.tokens)
+            if len(path) > len(one.tokens) > 0:
+                rejected = forest.children["node"][path[-2], 0]
+                pairs += [(rejected, path[-1])] * int(rejected >= 0)
+        if pairs:
+            sources, roots = np.array(pairs).T
+            self._model.keep(sources, roots + self._model._first_slot)
+        step(self, client, message)
 
-    def predict_and_restore(self, requests, budget):
-        stale = [r for r in requests if getattr(r, "rejected", False)]
-        caches = [layer.kv_cache for layer in self._engine._model.layers.values()]
-        kept = []
-        for request in stale if _has("stale KV after a rejection") else ():
-            index, offset = divmod(len(request.tokens) - 1, self.block_size)
-            views = [cache[request.blocks[index], :, offset] for cache in caches]
-            kept += [(view, view.clone()) for view in views]
-        predictions = predict(self, requests, budget)
-        for view, old in kept:
-            view.copy_(old)
-        return predictions
-
-    Roster.advance, DraftModel.predict = advance_and_note, predict_and_restore
+    Drafter._step = step_and_overwrite
 
 
 def _use_another_seed():
-    from vllm_ssd.drafter.model import DraftModel
+    from vllm_ssd.drafter.rows import Samplers
 
-    samplings = DraftModel._samplings
+    of = Samplers.of
 
-    def samplings_reseeded(self, rows):
-        made = samplings(self, rows)
-        return made._replace(seeds=made.seeds + _has("noise of another seed"))
+    def reseeded(self, *args):
+        draws = of(self, *args)
+        draws.whole[0] += _has("noise of another seed")
+        return draws
 
-    DraftModel._samplings = samplings_reseeded
+    Samplers.of = reseeded

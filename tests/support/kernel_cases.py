@@ -5,11 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from vllm_ssd.link.table import Entry, Outcome, Table
-from vllm_ssd_kernels.branch_attention import BranchLayout
-from vllm_ssd_kernels.look_up import TableView
-
-VOCAB = 1000
+from vllm_ssd_kernels.tree_attention import TreeLayout
 
 
 def seeded(seed):
@@ -18,30 +14,35 @@ def seeded(seed):
 
 
 def attention(seed, dtype, size, device):
-    """Arguments of `branch_attention`, but for the output."""
+    """Arguments of `tree_attention`, but for the output."""
     rng = seeded(seed)
-    kv_heads, group, page = (
-        rng.choice([1, 2]),
-        rng.choice([1, 3, 8]),
-        rng.choice([16, 32]),
-    )
-    depth = rng.randint(1, 7)
-    counts = [rng.choice([1, 2, 9]) for _ in range(rng.randint(1, 3))]
-    lengths = [rng.choice([0, 5, 64, 65, 200]) for _ in counts]
-    shared = [
-        rng.randint(max(0, length - 7), length)
-        for count, length in zip(counts, lengths, strict=True)
-        for _ in range(count)
-    ]
-    blocks, rows = torch.randperm(80), [0, *accumulate(counts)]
+    kv_heads, group = rng.choice([1, 2]), rng.choice([1, 3, 8])
+    page, depth = rng.choice([16, 32]), rng.choice([1, 5, 31])
+    blocks, counts, owners, shared, paths = torch.randperm(80), [], [], [], []
+    free = (blocks[40:, None] * page + torch.arange(page)).flatten().tolist()
+    for owner in rng.sample(range(3), rng.randint(1, 3)):
+        length, tree = rng.choice([0, 5, 64, 65, 200]), [[]]
+        committed = rng.randint(
+            0, min(length, 4)
+        )  # These rows have no slots of their own.
+        shared += range(length - committed + 1, length + 1)
+        paths += [[]] * committed
+        for _ in range(nodes := rng.choice([1, 2, 12])):
+            parent = rng.choice(
+                [path for path in tree[-3:] if len(path) < depth] or [[]]
+            )
+            tree.append([*parent, free.pop()])
+        shared, paths = shared + [length] * nodes, paths + tree[1:]
+        counts, owners = [*counts, committed + nodes], [*owners, owner]
     tensors = (
-        torch.tensor(rows),
-        blocks[: 13 * len(counts)].view(-1, 13).int(),
+        torch.tensor([0, *accumulate([*counts, 0])]),  # A graph has empty groups.
+        torch.tensor([*owners, 0]),
+        blocks[:39].view(3, 13).int(),
         torch.tensor(shared),
-        blocks[40 : 40 + len(shared), None] * page + torch.arange(depth),
-        torch.randint(1, depth + 1, (len(shared),)),
+        torch.tensor([len(path) for path in paths]),
+        torch.tensor([path + [-1] * (depth - len(path)) for path in paths]),
     )
-    layout = BranchLayout(rows, lengths, *(tensor.to(device) for tensor in tensors))
+    layout = TreeLayout(*(tensor.to(device) for tensor in tensors))
     cache = torch.randn(80, page, kv_heads, 2 * size).to(device, dtype).transpose(1, 2)
     query = torch.randn(len(shared), kv_heads * group + 1, size).to(device, dtype)[
         :, 1:
@@ -66,7 +67,7 @@ def topk(seed, dtype, device):
         logits,
         *(tensor.to(device) for tensor in tensors),
         rng.choice([1, 5, 17]),
-        0.8,
+        torch.full((rows,), 0.8, device=device),
     )
 
 
@@ -83,31 +84,3 @@ def accept(seed, device):
         torch.tensor(starts).int().to(device),
         width,
     )
-
-
-def table(seed, device):
-    """The table, its view, and requests for whole, partial, torn and absent entries."""
-    rng = seeded(seed)
-    budget, k = rng.randint(1, 17), rng.randint(1, 9)
-    shared, requests = Table.create(12, budget, k), []
-    for slot in rng.sample(range(12), 10):
-        outcomes = [
-            Outcome(slot + 1, 30, rng.randint(0, k), t) for t in range(budget + 1)
-        ]
-        for row, outcome in enumerate(outcomes):
-            top = VOCAB if rng.random() < 0.9 else 10 * VOCAB
-            draft = [
-                rng.randrange(top) for _ in range(rng.choice([k, rng.randint(0, k)]))
-            ]
-            shared.publish(
-                slot, row, outcome, Entry(draft, len(draft) == k, row < budget)
-            )
-            if rng.random() < 0.2:
-                shared._entries[slot, row, rng.randrange(4, k + 8)] ^= 1
-        stale = outcomes[0]._replace(start=29)
-        requests.append([*(rng.choice(outcomes) if slot % 5 else stale), slot, 0])
-    words, weights = (
-        torch.from_numpy(a).to(device) for a in (shared.words, shared.weights)
-    )
-    view = TableView(*shared.split(words), weights)
-    return shared, view, torch.tensor(requests, device=device)

@@ -5,7 +5,6 @@ are recorded where they leave `propose`, so this does not depend on how they are
 """
 
 from functools import cache
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ _NEAR_TIE = 1e-2
 
 class Audit(NamedTuple):
     tokens: list[list[int]]
-    drafted: int  # Tokens, leaving out filler and each request's first draft.
+    drafted: int  # Tokens, leaving out filler and what a match may have given.
     fidelity: float  # The share of those that the draft model would have drafted.
 
 
@@ -53,29 +52,33 @@ def _load(path):
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
-def _is_the_drafts_own(path, *served):
-    return (shortfall(_load(path), *served) < _NEAR_TIE).tolist()
+def _is_the_drafts_own(path, text, draft, *noise):
+    """A token that follows an earlier match may be the text's, and is not judged."""
+    right = (shortfall(_load(path), text, draft, *noise) < _NEAR_TIE).tolist()
+    whole = text + draft
+    return [
+        ok
+        for at, ok in enumerate(right, len(text))
+        if whole[at - 1] not in whole[: at - 1]
+    ]
 
 
 def _record(llm, prompts, params):
     speculator, served = speculator_of(llm), []
-    propose, states = speculator.propose, speculator._states
+    proposer = speculator._link.proposer
+    propose = proposer.propose
 
-    def propose_and_record(batch, *args, **kwargs):
-        drafts = propose(batch, *args, **kwargs)
-        temperatures, seeds = args[8:10]
-        for slot, row in zip(batch.idx_mapping_np, drafts.tolist(), strict=True):
-            text = states.all_token_ids.gpu[slot, : states.total_len.gpu[slot]].tolist()
-            draft = list(takewhile(text[-1].__ne__, row))
-            # Nobody waits for a first draft, so that may be a guess from the text.
-            if draft and len(text) > states.prompt_len.np[slot] + 1:
-                served.append(
-                    (text, draft, float(temperatures[slot]), int(seeds[slot]))
-                )
-        return drafts
+    def propose_and_record(batch, *args):
+        drafts, counts = propose(batch, *args)
+        for one, tokens, count in zip(batch, drafts.tokens, counts, strict=True):
+            request = proposer.requests[one.slot]
+            if draft := tokens[:count].tolist():
+                noise = request.sampling.temperature, one.seed
+                served.append((list(request.tokens), draft, *noise))
+        return drafts, counts
 
-    speculator.propose = propose_and_record
+    proposer.propose = propose_and_record
     try:
         return tokens_of(generate(llm, prompts, params)), served
     finally:
-        speculator.propose = propose
+        del proposer.propose

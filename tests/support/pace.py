@@ -2,8 +2,9 @@
 
 By default an engine drafts and waits only while its clock says that this pays. A tiny
 target on a busy CPU is no slower than its drafter, and would rightly give up. So each
-verification here lasts until the drafter has finished its table, and the engine is
-told that it took ten seconds, whatever its rows. Only times are changed.
+verification here lasts until the drafter rests or has made a dozen passes. The rule is
+told that it took ten seconds whatever its rows, and that passes take little from it.
+Only times are changed.
 
 This is a vLLM plugin, named in `plugin/`, so that it reaches every process.
 """
@@ -16,50 +17,57 @@ import psutil
 
 SWITCH = "SSD_TEST_PACE"
 KEEP_DEADLINE = "SSD_TEST_KEEP_DEADLINE"
+FLAT_ROWS = "SSD_TEST_FLAT_ROWS"  # Past this many, a step's time grows with its rows.
+PASSES = "SSD_TEST_PASSES"  # The most that a step lasts for.
 STEP_SECONDS = 10.0
 _PATIENCE = 60.0
 
 
 def register():
     if os.environ.get(SWITCH) == "1":
-        _slow_the_worker()
-        _slow_the_scheduler()
+        _slow_the_target()
+        _tell_the_rule()
 
 
-def _slow_the_worker():
+def _slow_the_target():
     from vllm_ssd.link import client
+    from vllm_ssd.link.proposer import Proposer
 
-    report = client.DrafterClient.report_outcomes
+    propose = Proposer.propose
 
-    def report_after_a_long_pass(self, *args):
+    def propose_after_a_long_step(self, *args):
         deadline = time.monotonic() + _PATIENCE
-        while _is_working(self) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        self._served_at = time.monotonic() - STEP_SECONDS
-        return report(self, *args)
+        while _is_working(self.client) and time.monotonic() < deadline:
+            if len(self.client.passes) >= int(os.environ.get(PASSES, 12)):
+                break
+            self.client.listen(0.002)
+        return propose(self, *args)
 
-    client.DrafterClient.report_outcomes = report_after_a_long_pass
+    Proposer.propose = propose_after_a_long_step
     if KEEP_DEADLINE not in os.environ:  # On a busy machine it would change the counts.
         client._MIN_AUTO_TIMEOUT = _PATIENCE
 
 
 def _is_working(client):
-    connection = client._supervisor.connection
-    if connection is None or connection is not client._connection:
-        return False
-    connection.channel._flush()
-    with suppress(psutil.NoSuchProcess):
-        status = psutil.Process(connection.pid).status()
-        halted = status in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-        return not (halted or client.drafter_is_idle())
+    if not client.is_idle():
+        with suppress(psutil.NoSuchProcess):
+            status = psutil.Process(client._connection.pid).status()
+            return status not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
     return False
 
 
-def _slow_the_scheduler():
-    from vllm_ssd.policy.back_off import BackOff
+def _tell_the_rule():
+    from vllm_ssd.policy.rule import Rule
 
-    step, round_ = BackOff.observe_step, BackOff.observe_round
-    BackOff.observe_step = lambda self, rows, _: step(self, rows, STEP_SECONDS)
-    BackOff.observe_round = lambda self, k, accepted, _: round_(
-        self, k, accepted, STEP_SECONDS
-    )
+    start, observe_step = Rule.__init__, Rule.observe_step
+    flat = int(os.environ.get(FLAT_ROWS, 10_000))
+
+    def start_as_on_a_gpu(self, setting):
+        start(self, setting._replace(share=0.05, target_knee=flat))
+        self.target.observe(1, STEP_SECONDS)
+
+    def observe_the_known_time(self, rows, seconds, busy=0.0):
+        assert seconds > 0
+        return observe_step(self, rows, STEP_SECONDS * max(1, rows / flat))
+
+    Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_time

@@ -116,6 +116,21 @@ def _engine(pickled, replica, replicas):
         async_scheduling=scheduler.async_scheduling,
         max_num_seqs=scheduler.max_num_seqs,
         graphs=_graphs(config),
+        decode_graphs=_decode_graphs(config, config.uniform_decode_query_len),
+        # Stock also captures its draft's first pass, and its later ones.
+        draft_graphs=len(_decode_graphs(config, config.uniform_decode_query_len + 1))
+        + len(config.get_draft_decode_cudagraph_request_sizes()),
+    )
+
+
+def _decode_graphs(config, widest):
+    """The requests and rows of each, as vLLM's graph manager works them out."""
+    from vllm.config import compilation
+
+    return compilation.decode_cudagraph_capture_shapes(
+        config.compilation_config.decode_cudagraph_capture_request_sizes or [],
+        config.get_decode_cudagraph_query_lens(widest),
+        compilation.decode_cudagraph_capture_max_tokens(config.compilation_config),
     )
 
 

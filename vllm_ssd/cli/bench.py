@@ -13,7 +13,7 @@ from vllm_ssd.measure.contenders import HARDWARE, Contender, assign_hardware
 from vllm_ssd.options import MAX_BUDGET, METHOD, Options
 
 _METHODS = ("plain", "ngram", "suffix", "draft_model", METHOD)
-_K = "num_speculative_tokens"
+_K, _STOCK_K = "num_speculative_tokens", [3, 5]
 # What a method gets unless its --speculative-config says otherwise.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     # vLLM verifies K rows even when nothing matched, so a short match beats none.
@@ -54,8 +54,8 @@ def add_parser(commands: Any) -> None:
         metavar="JSON",
         help=f"one more contender, at each K unless it has {_K}; may be repeated",
     )
-    sweep("-k", whole(MAX_K), [3, 5], "draft lengths")
-    sweep("--ssd-k", whole(MAX_K), [], "draft lengths for ssd, if not those of -k")
+    sweep("-k", whole(MAX_K), [], "draft lengths (default: 3 5; ssd chooses its own)")
+    sweep("--ssd-k", _ssd_k, [], "draft lengths for ssd, or auto, if not those of -k")
     sweep("--budget", whole(MAX_BUDGET), [], "budgets for ssd, in place of auto")
     sweep("--concurrency", whole(4096), [1], "requests at once")
     sweep("--temperature", arguments.number(0, 2), [0], "temperatures")
@@ -163,8 +163,16 @@ def _variants(given: dict[str, Any], args: argparse.Namespace) -> list[dict[str,
             ]
     elif "model" in given and "draft_sample_method" not in given:
         extras += [{"draft_sample_method": "probabilistic"}] * any(args.temperature)
-    lengths = args.ssd_k if method == METHOD and args.ssd_k else args.k
-    return [{_K: k} | given | extra for k, extra in product(lengths, extras)]
+    lengths = args.k or _STOCK_K
+    if method == METHOD:
+        lengths = args.ssd_k or args.k or [None]
+    return [
+        ({_K: k} if k else {}) | given | extra for k, extra in product(lengths, extras)
+    ]
+
+
+def _ssd_k(text: str) -> int | None:
+    return None if text == "auto" else whole(MAX_K)(text)
 
 
 def _label(config: dict[str, Any], draft: str) -> str:
@@ -172,7 +180,8 @@ def _label(config: dict[str, Any], draft: str) -> str:
     rest.pop("speculator_options", None)
     if rest.get("model") == draft and rest.get("method"):
         del rest["model"]
-    words = [str(rest.pop("method", None) or rest.pop("model")), f"K={rest.pop(_K)}"]
+    words = [str(rest.pop("method", None) or rest.pop("model"))]
+    words += [f"K={k}"] if (k := rest.pop(_K, None)) else []
     words += (
         [str(rest.pop("draft_sample_method"))] if "draft_sample_method" in rest else []
     )

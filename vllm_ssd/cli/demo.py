@@ -48,7 +48,7 @@ def _run(args: argparse.Namespace) -> None:
     from vllm import LLM
     from vllm.exceptions import VLLMValidationError
 
-    spec = {"method": "ssd", "model": args.draft, "num_speculative_tokens": 5}
+    spec = {"method": "ssd", "model": args.draft}
     llm = LLM(
         args.model, speculative_config=spec, max_model_len=_CONTEXT, max_num_seqs=1
     )

@@ -36,7 +36,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    spec = {"method": METHOD, "num_speculative_tokens": 5}
+    spec = {"method": METHOD}
     spec |= ({"model": args.draft} if args.draft else {}) | args.speculative_config
     if spec["method"] != METHOD:
         raise ValueError(f'doctor checks the method "ssd", not {spec["method"]!r}.')

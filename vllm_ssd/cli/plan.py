@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, number, whole
+from vllm_ssd.measure.budget import MAX_AUTO_BUDGET, Budget, auto_budget
+from vllm_ssd.measure.cost import tokens_a_round
+from vllm_ssd.measure.forecast import MISS_EXPONENT, Curve, Drafting, Forecast
 from vllm_ssd.options import MAX_BUDGET, METHOD
-from vllm_ssd.policy.budget import MAX_AUTO_BUDGET, Budget, auto_budget
-from vllm_ssd.policy.cost import tokens_a_round
-from vllm_ssd.policy.forecast import MISS_EXPONENT, Curve, Drafting, Forecast
 
 _GIVEN_BUDGET = 16  # The one at which --hit-rate holds.
 

@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 
 from vllm_ssd.compat.check import require, vllm_imports
@@ -26,6 +26,7 @@ with vllm_imports():
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 require(parallel_state, "_groups")
+require(ModelConfig, "original_max_model_len")
 require(UniProcExecutor, "_distributed_args")
 require(Attention, "impl", "kv_cache", "has_sink", "sliding_window", "get_attn_backend")
 require(GPUModelRunner, "model", "input_buffers", "attn_groups", "kv_caches")
@@ -132,6 +133,11 @@ class BareModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._runner.model.compute_logits(hidden)
+
+
+def fit_context_to_cache(config: VllmConfig) -> None:
+    """vLLM then lowers `max_model_len` to what the cache holds, and does not refuse."""
+    config.model_config.original_max_model_len = -1
 
 
 def writes_cache_in_attention(layer: Attention) -> bool:

@@ -30,6 +30,7 @@ require(VllmConfig, "try_verify_and_update_config", "get_decode_cudagraph_query_
 require(
     DraftModelSpeculatorConfig,
     *("configure", "apply_options", "default_model", "max_model_len"),
+    "resolve_num_speculative_tokens",
     *("shares_target_positions", "supported_options", "speculator_class"),
 )
 

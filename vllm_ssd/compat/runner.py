@@ -1,19 +1,19 @@
 """What a speculator is handed by vLLM's model runner, and what it calls there."""
 
+from functools import cache, wraps
 from typing import Any
 
-from vllm_ssd.compat.check import require, require_in_source, vllm_imports
+from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.scheduler import with_feedback
 
 with vllm_imports():
     from vllm.distributed import get_tp_group
     from vllm.utils.gpu_sync_debug import gpu_sync_allowed
-    from vllm.utils.torch_utils import (
-        async_tensor_h2d,
-        get_accelerator_view_from_cpu_tensor,
-    )
+    from vllm.utils.torch_utils import async_tensor_h2d
     from vllm.v1.core.sched.output import NewRequestData
-    from vllm.v1.worker.gpu import warmup
+    from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
     from vllm.v1.worker.gpu.states import RequestState
@@ -25,10 +25,9 @@ __all__ = [
     "NewRequestData",
     "RequestState",
     "async_tensor_h2d",
-    "get_accelerator_view_from_cpu_tensor",
     "get_tp_group",
     "gpu_sync_allowed",
-    "is_warm_up",
+    "send_feedback",
     "speculator_of",
 ]
 
@@ -41,25 +40,39 @@ require(
 require(
     RequestState,
     *("all_token_ids", "total_len", "prompt_len", "vocab_size"),
-    *("req_id_to_index", "index_to_req_id", "num_speculative_steps"),
+    *("req_id_to_index", "num_speculative_steps"),
 )
 require(
     InputBatch,
     *("num_reqs", "idx_mapping", "idx_mapping_np", "num_draft_tokens_per_req"),
     *("num_scheduled_tokens", "num_computed_prefill_tokens_np", "prefill_len_np"),
+    *("num_tokens", "has_prefill", "req_ids"),
 )
+require(GPUModelRunner, "sample_tokens", "speculator")
+require(AsyncOutput, "model_runner_output")
 require(NewRequestData, "req_id", "sampling_params", "prefill_token_ids")
 require(DraftLogitsCache, "values")
-
-_WARM_UP_IDS = ("_warmup_", "_v2_mixed_warmup", "_context_warmup_")
-require_in_source(warmup, *(f'"{prefix}' for prefix in _WARM_UP_IDS))
-
-
-def is_warm_up(request: NewRequestData) -> bool:
-    """On CUDA, vLLM sends more fake requests after `reset_state`, to size its cache."""
-    return request.req_id.startswith(_WARM_UP_IDS)
 
 
 def speculator_of(worker: Any) -> Any:
     """None on a pipeline stage that does not sample."""
     return worker.model_runner.speculator
+
+
+@cache
+def send_feedback() -> None:
+    """From now on, a speculator's `feedback()` goes with each step's output."""
+    if hasattr(BaseSpeculator, "feedback"):
+        return
+    sample_tokens = GPUModelRunner.sample_tokens
+
+    @wraps(sample_tokens)
+    def with_hook(runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
+        output = sample_tokens(runner, *args, **kwargs)
+        if isinstance(output, AsyncOutput) and hasattr(runner.speculator, "feedback"):
+            output.model_runner_output = with_feedback(
+                output.model_runner_output, runner.speculator.feedback()
+            )
+        return output
+
+    GPUModelRunner.sample_tokens = with_hook

@@ -1,5 +1,6 @@
-"""vLLM's schedulers, with a hook for the length of the next drafts."""
+"""vLLM's schedulers, with hooks for the width and for word from the worker."""
 
+from dataclasses import dataclass, fields
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -10,20 +11,21 @@ with vllm_imports():
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
 
-__all__ = ["DynamicLength", "ModelRunnerOutput", "SchedulerOutput", "vllms_scheduler"]
+__all__ = ["DraftTokenIds", "ModelRunnerOutput", "SchedulerOutput"]
 
-require(Scheduler, "dynamic_sd_lookup", "num_spec_tokens", "requests")
+require(Scheduler, "dynamic_sd_lookup", "vllm_config", "requests")
 require(Scheduler, "schedule", "update_from_output", "reset_prefix_cache")
+require(Scheduler, "update_draft_token_ids", "should_schedule")
 require(
     SchedulerOutput,
     *("num_spec_tokens_to_schedule", "scheduled_spec_decode_tokens"),
     *("num_scheduled_tokens", "total_num_scheduled_tokens", "scheduled_new_reqs"),
 )
-require(ModelRunnerOutput, "sampled_token_ids")
-require(Request, "cache_salt", "use_structured_output")
+require(DraftTokenIds, "req_ids", "draft_token_ids")
+require(Request, "cache_salt")
 
 
 def vllms_scheduler(config: VllmConfig) -> type:
@@ -31,7 +33,26 @@ def vllms_scheduler(config: VllmConfig) -> type:
     return AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
 
 
-class DynamicLength(Scheduler):
+@dataclass(slots=True)
+class _OutputWithFeedback(ModelRunnerOutput):
+    speculator_feedback: Any = None
+
+
+def with_feedback(output: ModelRunnerOutput, feedback: Any) -> ModelRunnerOutput:
+    """vLLM's class has slots, so a further field needs a subclass."""
+    values = {one.name: getattr(output, one.name) for one in fields(output)}
+    return _OutputWithFeedback(**values, speculator_feedback=feedback)
+
+
+def feedback_in(output: ModelRunnerOutput) -> Any:
+    return getattr(output, "speculator_feedback", None)
+
+
+class DynamicLength:
+    """To be mixed into a scheduler."""
+
+    vllm_config: VllmConfig
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not hasattr(Scheduler, "build_dynamic_sd_lookup"):

@@ -1,1 +1,1 @@
-"""The drafter process: a vLLM model, its paged KV and the branch loop."""
+"""The drafter process: a vLLM model, its paged KV and the loop over its trees."""

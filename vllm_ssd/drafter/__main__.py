@@ -2,36 +2,43 @@
 
 import gc
 import os
-import socket
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 
-from vllm_ssd.link.channel import Channel, ChannelClosed
+from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.lifetime import end_with_parent
-from vllm_ssd.link.messages import Failed, Load, Ready, ToDrafter
+from vllm_ssd.link.messages import Failed, Load, Loading, Ready
 
 
-def main(worker_pid: str, channel_fd: str, table_fd: str, cores: str) -> int:
+def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
     # Before any slow import: even a loading or stopped drafter goes with its worker.
     end_with_parent(int(worker_pid))
     if cores:
         os.sched_setaffinity(0, map(int, cores.split(",")))
-    for fd in (channel_fd, table_fd):
-        os.set_inheritable(int(fd), False)
-    channel = Channel(socket.socket(fileno=int(channel_fd)), ToDrafter)
+    os.set_inheritable(int(heartbeat_fd), False)
+
+    def beat() -> None:
+        with suppress(BlockingIOError):
+            os.write(int(heartbeat_fd), b".")
+
+    listener = Listener(address)
+    while not (messages := listener.receive(60)):
+        pass
+    client, load = messages[0]
+    listener.send(client, Loading())
     try:
-        while not (messages := channel.receive(60)):
-            pass
-        _serve(messages[0], channel, int(table_fd))
-    except ChannelClosed:
-        return 0
+        _serve(load, listener, client, beat)
     except Exception as error:
         traceback.print_exc()
-        channel.send(Failed(f"{type(error).__name__}: {error}"))
-    return 1
+        listener.send(client, Failed(f"{type(error).__name__}: {error}"))
+        listener.close(linger=1)
 
 
-def _serve(load: Load, channel: Channel, table_fd: int) -> None:
+def _serve(
+    load: Load, listener: Listener, client: bytes, beat: Callable[[], None]
+) -> None:
     gc.disable()  # Collecting during vLLM's imports would slow every restart.
     from setproctitle import setproctitle
 
@@ -40,26 +47,22 @@ def _serve(load: Load, channel: Channel, table_fd: int) -> None:
 
     from vllm_ssd.drafter.engine import DraftEngine
     from vllm_ssd.drafter.loop import Drafter
-    from vllm_ssd.drafter.static import StaticModel, make_model
-    from vllm_ssd.link.table import Table
+    from vllm_ssd.drafter.model import DraftModel
+    from vllm_ssd.policy.grower import rehearse
 
     gc.freeze()
     gc.enable()
     engine = DraftEngine(load)
-    table = Table(table_fd, *load.table_shape)
+    rehearse()
     with torch.inference_mode():
-        model = make_model(load, engine)
+        model = DraftModel(load, engine)
         slowest_pass = model.warm_up()
-        tokens = engine.num_blocks * engine.block_size
-        memory = f"{engine.kv_bytes / 2**30:.2f} GiB of KV cache ({tokens:,} tokens)"
-        if not engine.has_branch_attention:
-            memory += ", and without branch attention"
-        elif isinstance(model, StaticModel):
-            memory += ", and its round in CUDA graphs"
-        drafter = Drafter(load, model, table, channel)
-        channel.send(Ready(memory, slowest_pass))
-        drafter.run()
+        drafter = Drafter(load, model, listener)
+        drafter.seen[client] = 1
+        listener.send(client, Ready(model.describe(), slowest_pass, model.max_tokens))
+        drafter.run(beat)
 
 
 if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))  # There is nothing to save, and teardown is slow.
+    main(*sys.argv[1:])
+    os._exit(1)  # It serves until it fails. There is nothing to save.

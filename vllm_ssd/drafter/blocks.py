@@ -4,6 +4,10 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from vllm_ssd.drafter.sizes import BLOCK_SIZE
+
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by all the tokens up to its end."""
@@ -63,3 +67,25 @@ class BlockPool:
         block = next(iter(self._idle))
         del self._idle[block], self._by_hash[self._hash_of.pop(block)]
         return block
+
+
+class BlockTable:
+    """Each tree's blocks, and which rows have changed since a device last got them."""
+
+    def __init__(self, trees: int, max_len: int) -> None:
+        # Triton compiles a kernel again for a stride that is not a multiple of 16.
+        columns = -(-max_len // (16 * BLOCK_SIZE)) * 16
+        self.blocks = np.zeros((trees, columns), dtype=np.int32)
+        self._changed: set[int] = set()
+
+    def put(self, tree: int, start: int, blocks: list[int]) -> None:
+        self.blocks[tree, start : start + len(blocks)] = blocks
+        self._changed.add(tree)
+
+    def take_changed(self) -> set[int]:
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def slots(self, trees: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        blocks = self.blocks[trees, positions // BLOCK_SIZE].astype(np.int64)
+        return blocks * BLOCK_SIZE + positions % BLOCK_SIZE

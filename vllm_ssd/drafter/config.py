@@ -1,19 +1,18 @@
-"""The vLLM config that the draft is loaded with, and the size of its KV pool."""
+"""The vLLM config that the draft is loaded with, and the size of its KV cache."""
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_ssd.drafter.roster import branch_blocks
+from vllm_ssd.compat.bare_model import fit_context_to_cache
+from vllm_ssd.drafter.sizes import BLOCK_SIZE, node_count
 from vllm_ssd.link.messages import Load
-
-_BLOCK_SIZE = 16  # Small, since each branch has blocks of its own.
 
 
 def draft_config(load: Load) -> VllmConfig:
     config = EngineArgs(
         **load.engine_args,
         skip_tokenizer_init=True,
-        block_size=_BLOCK_SIZE,
+        block_size=BLOCK_SIZE,
         distributed_executor_backend="uni",
         # One block table then serves every layer, windowed or not.
         disable_hybrid_kv_cache_manager=True,
@@ -25,18 +24,17 @@ def draft_config(load: Load) -> VllmConfig:
     if config.parallel_config.worker_cls.endswith(".PortableWorker"):
         config.parallel_config.worker_cls = "vllm_ssd.drafter.int8.Int8Worker"
     if load.max_kv_bytes:
-        config.cache_config.kv_cache_memory_bytes = _kv_bytes(config, load)
+        config.cache_config.kv_cache_memory_bytes = kv_bytes(config, load)
+    fit_context_to_cache(config)
     return config
 
 
-def _kv_bytes(config: VllmConfig, load: Load) -> int:
-    """Enough for a full batch at the widest budget, if allowed; never less than one."""
+def kv_bytes(config: VllmConfig, load: Load) -> int:
+    """Enough for a full batch at full length and for the nodes, if that is allowed."""
     model, parallel = config.model_config, config.parallel_config
     heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
     token_bytes = heads * 2 * model.get_head_size() * model.dtype.itemsize
-    size = config.cache_config.block_size
-    branches = (load.max_budget + 2) * branch_blocks(size, load.draft_len) * size
-    request = (model.max_model_len + branches) * token_bytes
-    scratch = config.scheduler_config.max_num_batched_tokens * load.draft_len + size
-    pool = max(request, min(request * load.num_slots, load.max_kv_bytes or 0))
-    return pool + scratch * token_bytes
+    contexts = (model.max_model_len + 2 * BLOCK_SIZE) * load.num_slots
+    # The nodes take at most a quarter of the cache, and so does scratch room.
+    tokens = max(2 * contexts, 4 * node_count(load))
+    return min(tokens * token_bytes, load.max_kv_bytes or 0)

@@ -1,4 +1,4 @@
-"""Runs the draft model on sequences, or on branches that share their context."""
+"""Runs the draft model on sequences, or on the nodes of trees."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ from vllm_ssd.compat.bare_model import (
 )
 from vllm_ssd.drafter.config import draft_config
 from vllm_ssd.link.messages import Load
-from vllm_ssd_kernels.branch_attention import BranchLayout, branch_attention, has_kernel
-from vllm_ssd_kernels.paged import write_slots
+from vllm_ssd_kernels.paged import copy_slots, write_slots
+from vllm_ssd_kernels.tree_attention import TreeLayout, has_kernel, tree_attention
 
 
 class DraftEngine:
@@ -27,11 +27,13 @@ class DraftEngine:
             )
         self.device, self.kv_bytes = model.device, model.kv_bytes
         self.num_blocks = model.num_blocks
-        self.block_size: int = config.cache_config.block_size
+        self.wants_graphs = self.device.type == "cuda" and not load.engine_args.get(
+            "enforce_eager"
+        )
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.vocab_size: int = config.model_config.get_vocab_size()
-        self.has_branch_attention = model.allow_custom_attention(
+        self.has_tree_attention = model.allow_custom_attention(
             lambda layer: has_kernel(self.device, layer.dtype, layer.head_size)
         )
 
@@ -50,19 +52,21 @@ class DraftEngine:
         )
         return self._run(tokens, positions, slots, metadata)
 
-    def run_branches(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: BranchLayout
+    def run_trees(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: TreeLayout
     ) -> Tensor:
-        """One pass on branch attention; returns [branches, hidden]."""
-        metadata = dict.fromkeys(self._model.layers, _Branches(layout))
+        """One pass on tree attention; returns [rows, hidden]."""
+        metadata = dict.fromkeys(self._model.layers, _Trees(layout, slots))
         return self._run(tokens, positions, slots, metadata)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)
 
-    def copy_blocks(self, sources: Tensor, destinations: Tensor) -> None:
+    def copy_slots(self, pairs: Tensor) -> Tensor:
+        """`pairs` is [2, slots]: the sources, then the destinations."""
         for layer in self._model.layers.values():
-            layer.kv_cache[destinations] = layer.kv_cache[sources]
+            copy_slots(layer.kv_cache, pairs[0], pairs[1])
+        return pairs
 
     def _run(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, metadata: dict[str, Any]
@@ -73,8 +77,9 @@ class DraftEngine:
 
 
 @dataclass
-class _Branches(CustomAttention):
-    layout: BranchLayout
+class _Trees(CustomAttention):
+    layout: TreeLayout
+    slots: Tensor
 
     def attend(
         self,
@@ -86,6 +91,6 @@ class _Branches(CustomAttention):
         output: Tensor,
     ) -> None:
         if writes_cache_in_attention(layer):
-            write_slots(cache, self.layout.query_slots, key, value)
+            write_slots(cache, self.slots, key, value)
         scale, window = layer.impl.scale, layer.sliding_window
-        branch_attention(query, cache, self.layout, scale, window, output)
+        tree_attention(query, cache, self.layout, scale, window, output)

@@ -15,11 +15,11 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, enabled: bool) -> None:
+        self._device, self.enabled = device, enabled
         self._graphs: dict[Hashable, _Graph] = {}
         # Each output is read before the next replay, so the graphs can share memory.
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._pool = torch.cuda.graph_pool_handle() if enabled else None
 
     def run(
         self,
@@ -29,7 +29,8 @@ class Graphs:
     ) -> Tensor:
         """`function(*settings, *arrays)`, which must be safe to run twice."""
         inputs = [torch.from_numpy(array) for array in arrays]
-        if self._pool is None:
+        if not self.enabled:
+            inputs = [tensor.to(self._device, non_blocking=True) for tensor in inputs]
             return function(*settings, *inputs)
         key = function, settings, *(array.shape for array in arrays)
         if key not in self._graphs:
@@ -46,7 +47,7 @@ class Graphs:
         settings: tuple[Hashable, ...],
         inputs: list[Tensor],
     ) -> _Graph:
-        inputs = [tensor.to(self._device) for tensor in inputs]
+        inputs = [tensor.to(self._device, copy=True) for tensor in inputs]
         function(*settings, *inputs)  # Triton cannot compile during a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool):

@@ -1,220 +1,229 @@
-"""The drafter's round: follow the outcomes, answer who waits, then draft ahead."""
+"""The drafter's half of the algorithm: move the roots, read the likeliest nodes."""
 
 import time
-from collections.abc import Iterable
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vllm_ssd.drafter import staged
-from vllm_ssd.drafter.blocks import BlockPool
-from vllm_ssd.drafter.model import DraftModel
-from vllm_ssd.drafter.planner import Planner
-from vllm_ssd.drafter.roster import Roster, branch_blocks
-from vllm_ssd.drafter.state import Branch, Request
-from vllm_ssd.link.channel import Channel
+from vllm_ssd.drafter.roster import Roster
+from vllm_ssd.drafter.rows import Samplers, lay_out
+from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import (
-    CATCH_UP_PASSES,
+    NAME,
+    NEVER,
+    NODE,
+    SHORT_BACKLOG,
     Add,
-    Answered,
     Load,
     Message,
+    Plan,
+    Read,
     Remove,
-    Report,
     Step,
 )
-from vllm_ssd.link.notes import LOG_PROB, TOKEN
-from vllm_ssd.link.table import Entry, Outcome, Table
 from vllm_ssd.options import Options
-from vllm_ssd.policy.budget import Budget
+from vllm_ssd.policy.grower import Grower
+from vllm_ssd.policy.terms import CHILDREN, WAITING
 from vllm_ssd.trace import Trace
 
+if TYPE_CHECKING:
+    from vllm_ssd.drafter.model import DraftModel
+
 _IDLE_BEAT_SECONDS = 0.5
-_PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
+_NO_NODES = np.zeros(0, dtype=np.int64)
 
 
 class Drafter:
-    def __init__(
-        self, load: Load, model: DraftModel, table: Table, channel: Channel
-    ) -> None:
-        pool = BlockPool(model.num_blocks)
-        own = branch_blocks(model.block_size, load.draft_len) * model.keeps_branch_kv
-        self.roster = Roster(load, table, pool, model.block_size, own, model.max_len)
-        options = Options.parse(load.options)
-        self._load, self._planner = load, Planner(options, model.on_cpu)
-        self._next_notes = partial(staged.grow, model) if options.staged else model.grow
-        self._model, self._table, self._channel = model, table, channel
-        self._trace = Trace("drafter")
-        self._draft_len = load.draft_len  # Of the last step.
-        self._step = 0
-        self._unanswered: int | None = None  # The step in which the worker waits.
-        self._prefill_is_due = False
-        self._round_began: float | None = None
-        self._rounds, self._round_seconds, self._slowest_pass = 0, 0.0, 0.0
-        self._reported = Report()
+    def __init__(self, load: Load, model: "DraftModel", listener: Listener) -> None:
+        self._model, self._listener = model, listener
+        options, trees = Options.parse(load.options), load.num_slots
+        self.grower = Grower(model.limits, options)
+        self.roster = Roster(
+            model.table,
+            model.num_blocks,
+            model.limits.max_len,
+            load.reuse_prefixes,
+            self.grower.forest.clear,
+        )
+        self.seen: Counter[bytes] = Counter()  # Messages, by client.
+        self._samplers, self._trace = Samplers(trees), Trace("drafter")
+        self._steers = options.saguaro_c < 1
+        # For each tree, its client's place in `seen`, and that client's number for it.
+        self._clients, self._numbers = np.zeros((2, trees), dtype=np.int64)
+        self._width, self._rounds = load.width, Counter[bytes]()
+        self._is_asked = self._prefill_is_due = self._has_news = False
 
-    def run(self) -> None:
-        """Ends with `ChannelClosed` when the worker does."""
+    def run(self, beat: Callable[[], None]) -> None:
         busy = False
         while True:
-            self._table.beat()
-            self.follow(self._channel.receive(0 if busy else _IDLE_BEAT_SECONDS))
-            began = time.monotonic()
-            if busy := self.work():
-                seconds = time.monotonic() - began
-                self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
-
-    def follow(self, messages: list[Message]) -> None:
-        for message in messages:
-            match message:
-                case Add():
-                    self.roster.add(message)
-                    self.roster[message.slot].draft_len = self._draft_len
-                case Remove(slot):
-                    self.roster.remove(slot)
-                case Step(number, requests, draft_len):
-                    self._step, self._draft_len = number, draft_len
-                    self._end_round()
-                    for progress in requests:
-                        request = self.roster[progress.slot]
-                        request.draft_len = draft_len
-                        if progress.tokens:
-                            self._planner.observe(request, progress.tokens)
-                        self.roster.advance(progress)
-                        if progress.draft is None:
-                            self._unanswered = number
-        if messages:
-            self.roster.admit()
-        # The worker may wait for those that a few passes would bring up to date.
-        room = CATCH_UP_PASSES * self._model.max_tokens
-        for request in sorted(self.roster, key=lambda request: request.backlog):
-            room -= request.backlog
-            if request.followed != (room >= 0):
-                self.roster.set_followed(request, room >= 0)
+            beat()
+            self.follow(self._listener.receive(0 if busy else _IDLE_BEAT_SECONDS))
+            busy = self.work()
 
     def work(self) -> bool:
-        """Do the most urgent thing, if any. News is taken in between two calls."""
-        followed = [request for request in self.roster if request.followed]
-        prefilling = [request for request in self.roster if request.backlog]
-        # While no drafts are wanted, tokens are left to gather into a whole pass.
-        backlog = sum(request.backlog for request in prefilling)
-        if backlog < self._model.max_tokens and not any(
-            r.draft_len for r in prefilling
-        ):
-            prefilling = []
-        unplanned = [request for request in followed if request.wants_table]
-        unfinished = _unfinished(followed)
-        if self._unanswered is not None:
-            self._answer([request for request in followed if request.draft is None])
-        elif unplanned:
-            self._predict(unplanned)
-        elif prefilling and (self._prefill_is_due or not unfinished):
-            self._prefill(prefilling)
-        elif unfinished:
-            self._grow(unfinished, "branches")
-        else:
-            self._end_round()
-            self._table.set_idle_after(self._step)
+        """Make one pass, if one is wanted. Outcomes are taken in between two calls."""
+        began = time.monotonic()
+        chunks, nodes = self._choose()
+        records = self.grower.forest.nodes.take(nodes)
+        self._announce(records, idle=not (chunks or len(nodes)))
+        if not (chunks or len(nodes)):
             return False
+        rows = lay_out(chunks, nodes, self.grower.forest, self.roster)
+        fan_outs = self.grower.fan_outs(nodes) if self._steers else 0
+        with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):
+            draws = self._samplers.of(records, fan_outs)
+            tokens, probs, supports = self._model.read(rows, draws)
+        for tree, count in chunks.items():
+            self.roster.advance(tree, count)
+        if len(nodes):
+            self.grower.add(nodes, tokens, probs)
+        self._send(nodes, records, supports, len(rows.trees), time.monotonic() - began)
         return True
 
-    def _answer(self, waiting: list[Request]) -> None:
-        """Finish the late hits, and draft for the misses."""
-        if behind := [request for request in waiting if request.backlog]:
-            return self._prefill(behind)
-        for request in waiting:
-            if request.outcome and not request.branches:
-                row = self._load.max_budget
-                self.roster.open_branch(request, request.outcome, row, predicted=False)
-        if branches := _unfinished(waiting):
-            self._grow(branches, "answer")
-        if not _unfinished(waiting) and self._unanswered is not None:
-            self._channel.send(Answered(self._unanswered))
-            self._unanswered = None
+    def follow(self, messages: list[tuple[bytes, Message]]) -> None:
+        for client, message in messages:
+            self.seen[client] += 1
+            self._has_news = True
+            match message:
+                case Add():
+                    self._add(client, message)
+                case Remove(request):
+                    tree = self.roster[client, request].tree
+                    self.grower.aim(tree, 0, 0, 0.0)
+                    self.roster.remove((client, request))
+                case Step():
+                    self._step(client, message)
+        if messages:
+            self.roster.make_room()
+            self.grower.appraise(list(self.roster.by_tree))
 
-    def _predict(self, requests: list[Request]) -> None:
-        """Read each served draft, and open a branch for its likeliest outcomes."""
-        self._round_began = self._round_began or time.monotonic()
-        batch = requests[: self._model.max_tokens // (self._load.draft_len + 1)]
-        budget = self._budget(len(requests))
-        with self._trace.span("predict", requests=len(batch)):
-            for request in batch:
-                self._planner.prepare(request, budget.branches)
-            predictions = self._model.predict(batch, budget)
-        for request, (cached, outcomes) in zip(batch, predictions, strict=True):
-            self.roster.set_cached(request, cached)
-            request.needs_table = False
-            for row, (k, token, log_prob, notes) in enumerate(outcomes):
-                outcome = Outcome(request.generation, len(request.tokens), k, token)
-                if branch := self.roster.open_branch(
-                    request, outcome, row, predicted=True
-                ):
-                    branch.outcome_log_prob = log_prob
-                    self._extend(branch, notes)
+    def _add(self, client: bytes, message: Add) -> None:
+        tree = self.roster.add(client, message).tree
+        self._clients[tree] = list(self.seen).index(client)
+        self._numbers[tree] = message.request
+        self._samplers.set(tree, message.sampling)
+        self.grower.plant(tree, message.tokens)
+        self.grower.aim(tree, 0, self._width, message.gain)
+
+    def _step(self, client: bytes, step: Step) -> None:
+        grower, roster, texts = self.grower, self.roster, {}
+        for progress in step.requests:
+            request = roster[client, progress.request]
+            self._samplers.set_seed(request.tree, progress.seed)
+            if progress.tokens:
+                request.tokens += progress.tokens
+                texts[request.tree] = request.tokens
+        if texts:
+            self._keep(grower.commit(texts))
+        for one in step.requests:
+            tree = roster[client, one.request].tree
+            grower.aim(tree, one.served, step.width, one.gain)
+        self._is_asked = any(one.served == WAITING for one in step.requests)
+        if not self._is_asked:
+            self._rounds[client] += bool(step.requests)
+            self._prefill_is_due = True
+        grower.terms, self._width = step.terms, step.width or self._width
+
+    def _keep(self, passed: dict[int, list[int]]) -> None:
+        """Move the KV of accepted nodes into their requests' blocks."""
+        roster = self.roster
+        roster.make_room()
+        trees, positions, nodes = list[int](), list[int](), list[int]()
+        for tree, path in passed.items():
+            if path and roster.by_tree[tree].admitted:
+                trees += [tree] * len(path)
+                positions += range(roster.cached[tree], roster.cached[tree] + len(path))
+                nodes += path
+                roster.advance(tree, len(path))
+        if nodes:
+            slots = roster.table.slots(np.array(trees), np.array(positions))
+            self._model.keep(np.array(nodes), slots)
+
+    def _choose(self) -> tuple[dict[int, int], np.ndarray]:
+        """For some trees, how many committed tokens to read. And the nodes to read."""
+        grower, backlog = self.grower, self.roster.backlog
+        admitted = backlog < NEVER
+        wanted = admitted & (grower.served == WAITING)
+        waiting, is_asked, self._is_asked = wanted.any(), self._is_asked, False
+        if not waiting:
+            wanted = admitted & (grower.gain > 0)
+        elif not (is_asked or grower.terms.overlap):
+            return {}, _NO_NODES
+        is_short = backlog <= (SHORT_BACKLOG if self._model.mixes_rows else 0)
+        is_near = (
+            is_short if waiting or grower.terms.overlap else backlog <= SHORT_BACKLOG
+        )
+        (behind,) = (wanted & ~is_near).nonzero()
         # One chunk a round keeps prompts moving when there is never an idle moment.
-        self._prefill_is_due = True
-
-    def _budget(self, unplanned: int) -> Budget:
-        budget = self._planner.budget(sum(request.followed for request in self.roster))
-        if not self._model.keeps_branch_kv:
-            return budget
-        affordable = max(1, self.roster.affordable_branches() // unplanned)
-        return budget._replace(branches=min(budget.branches, affordable))
-
-    def _grow(self, branches: list[Branch], purpose: str) -> None:
-        branches = branches[: self._model.max_tokens]
-        with self._trace.span(purpose, branches=len(branches)):
-            drafted = self._next_notes(branches)
-        for branch, notes in zip(branches, drafted, strict=True):
-            self._extend(branch, notes)
-        for request in dict.fromkeys(branch.request for branch in branches):
-            for branch in self._planner.not_worth_growing(request):
-                branch.limit = len(branch.draft)
-                self._extend(branch, ())
-
-    def _prefill(self, requests: list[Request]) -> None:
-        """Read one chunk of the requests' backlogs, the shortest first."""
-        room, chunks = self._model.max_tokens, []
-        for request in sorted(requests, key=lambda request: request.backlog):
-            if count := min(request.backlog, room):
-                chunks.append((request, count))
-                room -= count
-        with self._trace.span("prefill", tokens=self._model.max_tokens - room):
-            self._model.prefill(chunks)
-        for request, count in chunks:
-            self.roster.set_cached(request, request.cached + count)
+        if not (len(behind) and (self._prefill_is_due or waiting)):
+            ready = wanted & is_short & self._samplers.is_seeded
+            if len(chosen := grower.choose(ready, self._model.max_nodes, waiting)):
+                return self._open(chosen)
         self._prefill_is_due = False
+        behind = behind[backlog[behind].argsort(kind="stable")]
+        ends = backlog[behind].cumsum().clip(max=self._model.max_tokens)
+        counts = zip(behind.tolist(), np.diff(ends, prepend=0).tolist(), strict=True)
+        return {tree: count for tree, count in counts if count}, _NO_NODES
 
-    def _extend(self, branch: Branch, notes: Iterable[np.ndarray]) -> None:
-        for note in notes:
-            if not branch.remaining:
-                break
-            branch.draft.append(int(note[TOKEN]))
-            branch.notes.append(note)
-            branch.log_prob += note[LOG_PROB]
-            if branch.remaining and self._planner.threshold.ends(branch.log_prob):
-                branch.limit, branch.cut_short = len(branch.draft), True
-        entry = Entry(
-            branch.draft, not branch.remaining, branch.predicted, branch.notes
+    def _open(self, chosen: np.ndarray) -> tuple[dict[int, int], np.ndarray]:
+        """A root is read together with the few committed tokens before it."""
+        forest, model, chunks = self.grower.forest, self._model, {}
+        trees = forest.tree[chosen // forest.children.shape[1]]
+        backlogs = self.roster.backlog[trees]
+        if backlogs.any():
+            fits = (backlogs + 1).cumsum() <= model.max_tokens
+            chosen, behind = chosen[fits], fits & (backlogs > 0)
+            chunks = dict(np.column_stack((trees, backlogs))[behind].tolist())
+        room = min(model.max_tokens - sum(chunks.values()), model.max_nodes) - len(
+            chosen
         )
-        self._table.publish(branch.request.slot, branch.row, branch.outcome, entry)
+        return chunks, self.grower.open(chosen, room * model.mixes_rows)
 
-    def _end_round(self) -> None:
-        if self._round_began:
-            self._rounds += 1
-            self._round_seconds += time.monotonic() - self._round_began
-            self._round_began = None
-        report = Report(
-            self._rounds,
-            self._round_seconds,
-            self._model.tokens,
-            self.roster.pool.usage,
-            self._slowest_pass,
-        )
-        if report != self._reported:
-            self._channel.send(report)
-            self._reported = report
+    def _announce(self, records: np.ndarray, idle: bool) -> None:
+        if idle and not self._has_news:
+            return
+        self._has_news, roster = not idle, self.roster
+        behind = [roster.by_tree[tree] for tree in roster.long_backlogs()]
+        names = self._named(records, NAME)
+        for client, seen, own in self._by_client(records):
+            backlogs = {
+                one.name[1]: int(roster.backlog[one.tree])
+                for one in behind
+                if one.name[0] == client
+            }
+            rounds, usage = self._rounds.pop(client, 0), roster.pool.usage
+            plan = Plan(seen, idle, names[own].tobytes(), backlogs, rounds, usage)
+            self._listener.send(client, plan)
 
+    def _send(
+        self,
+        nodes: np.ndarray,
+        records: np.ndarray,
+        supports: np.ndarray,
+        rows: int,
+        seconds: float,
+    ) -> None:
+        found = self._named(records, NODE)
+        children = self.grower.forest.children.take(nodes, axis=0)[:, :CHILDREN]
+        found["position"] = records["position"]
+        found["tokens"], found["chances"] = children["token"], children["chance"]
+        for client, seen, own in self._by_client(records):
+            data = found[own].tobytes(), supports[own].tobytes()
+            self._listener.send(client, Read(seen, *data, rows, seconds))
 
-def _unfinished(requests: Iterable[Request]) -> list[Branch]:
-    return [b for request in requests for b in request.branches if b.remaining]
+    def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
+        named = np.empty(len(records), kind)
+        named["request"], named["key"] = self._numbers[records["tree"]], records["key"]
+        return named
+
+    def _by_client(self, records: np.ndarray) -> Iterator[tuple[bytes, int, Any]]:
+        """Each client, its messages seen, and an index of the records that are its."""
+        for index, (client, seen) in enumerate(self.seen.items()):
+            is_alone = len(self.seen) == 1
+            yield (
+                client,
+                seen,
+                ... if is_alone else self._clients[records["tree"]] == index,
+            )

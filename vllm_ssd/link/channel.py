@@ -1,88 +1,87 @@
-"""Typed messages over one end of a socket pair.
+"""Typed messages over ZeroMQ. A drafter listens, and its clients connect.
 
-The pair has no name and no port, so only the two processes can reach it. Sending
-never blocks, which keeps a stopped drafter from stopping the worker.
+Sending never blocks, which keeps a stopped drafter from stopping the worker.
 """
 
-import select
-import socket
-import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+import zmq
 
-from vllm_ssd.link.messages import Message
+from vllm_ssd.link.messages import Message, ToDrafter, ToWorker
 
-_LENGTH = struct.Struct("<I")
-_MAX_BYTES = 1 << 26  # Over ten million tokens; a longer message is garbage.
-
-
-class ChannelClosed(Exception):
-    """The other end has gone, or has sent something that is not a message."""
+_NOW, _NOW_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
-class Channel:
-    def __init__(self, end: socket.socket, receives: Any) -> None:
-        end.setblocking(False)
-        self._socket = end
+class LinkError(Exception):
+    """The other end cannot be believed any more."""
+
+
+class _End:
+    def __init__(self, kind: int, receives: Any) -> None:
+        # A context of its own survives a fork, and vLLM's closing of the shared one.
+        context = zmq.Context()
+        self._socket = context.socket(kind)
+        self._socket.hwm = 0  # A lost outcome would put the two ends out of step.
         self._decoder = msgspec.msgpack.Decoder(receives)
-        self._inbox, self._outbox = bytearray(), bytearray()
+        # If both were collected at once, the context would wait forever for its socket.
+        self._close = weakref.finalize(self, _close, context, self._socket)
+        self._socket.linger = 0
+
+    def close(self, linger: float = 0.0) -> None:
+        """Messages that are still on their way get `linger` seconds to leave."""
+        self._socket.close(int(linger * 1000))
+        self._close()
+
+    def _send(self, *route: bytes, message: Message) -> None:
+        with suppress(zmq.Again):  # The other end has gone, which its watcher reports.
+            for client in route:
+                self._socket.send(client, _NOW_AND_MORE)
+            self._socket.send(msgspec.msgpack.encode(message), _NOW)
+
+    def _receive(self, timeout: float) -> Iterator[tuple[bytes, Any]]:
+        while self._socket.poll(max(timeout, 0.0) * 1000):
+            frames, timeout = self._socket.recv_multipart(), 0.0
+            try:
+                yield frames[0], self._decoder.decode(frames[-1])
+            except msgspec.DecodeError as error:
+                raise LinkError(f"it sent a malformed message ({error})") from error
+
+
+def _close(context: zmq.Context, socket: zmq.Socket) -> None:
+    socket.close()
+    context.term()
+
+
+class Channel(_End):
+    """The worker's end."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(zmq.DEALER, ToWorker)
+        self._socket.connect(address)
+        self.sent = 0
 
     def send(self, message: Message) -> None:
-        """What the socket cannot take now goes out with a later call."""
-        body = msgspec.msgpack.encode(message)
-        self._outbox += _LENGTH.pack(len(body)) + body
-        self._flush()
+        self.sent += 1
+        self._send(message=message)
 
     def receive(self, timeout: float = 0.0) -> list[Any]:
-        """Whatever has arrived, after waiting up to `timeout` seconds for any bytes."""
-        poller = select.poll()
-        poller.register(
-            self._socket, select.POLLIN | select.POLLOUT * bool(self._outbox)
-        )
-        if not poller.poll(max(timeout, 0.0) * 1000):
-            return []
-        self._flush()
-        closed = self._fill()
-        messages = list(iter(self._next_message, None))
-        if closed and not messages:
-            raise ChannelClosed("it closed the channel")
-        return messages
+        """Whatever has arrived, after waiting up to `timeout` seconds for anything."""
+        return [message for _, message in self._receive(timeout)]
 
-    def close(self) -> None:
-        self._socket.close()
 
-    def _flush(self) -> None:
-        try:
-            while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._outbox.clear()  # `receive` reports it, after the peer's last words.
+class Listener(_End):
+    """The drafter's end. Each client is known by the identity that ZeroMQ gives it."""
 
-    def _fill(self) -> bool:
-        """Read all that is there; returns whether the other end has closed."""
-        try:
-            while data := self._socket.recv(1 << 16):
-                self._inbox += data
-        except BlockingIOError:
-            return False
-        except ConnectionError:
-            pass
-        return True
+    def __init__(self, address: str) -> None:
+        super().__init__(zmq.ROUTER, ToDrafter)
+        self._socket.bind(address)
 
-    def _next_message(self) -> Any:
-        if len(self._inbox) < _LENGTH.size:
-            return None
-        end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
-        if end > _MAX_BYTES:
-            raise ChannelClosed("it sent a malformed message")
-        if len(self._inbox) < end:
-            return None
-        body = self._inbox[_LENGTH.size : end]
-        del self._inbox[:end]
-        try:
-            return self._decoder.decode(body)
-        except msgspec.DecodeError as error:
-            raise ChannelClosed(f"it sent a malformed message ({error})") from error
+    def send(self, client: bytes, message: Message) -> None:
+        self._send(client, message=message)
+
+    def receive(self, timeout: float = 0.0) -> list[tuple[bytes, Any]]:
+        return list(self._receive(timeout))

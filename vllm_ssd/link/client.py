@@ -1,280 +1,133 @@
-"""The worker's side of the link: outcomes in, drafts out, whatever the drafter does."""
+"""The worker's end of the link. It checks what it hears, and outlives any drafter."""
 
+import itertools
+import math
 import time
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from vllm_ssd.link.channel import ChannelClosed
+from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.counters import Counters
 from vllm_ssd.link.messages import (
-    CATCH_UP_PASSES,
+    NAME,
+    NODE,
+    SUPPORT,
     Add,
-    Answered,
     Failed,
     Message,
+    Plan,
     Progress,
+    Read,
     Remove,
-    Report,
     Sampling,
     Step,
 )
 from vllm_ssd.link.supervisor import Connection, Supervisor
-from vllm_ssd.link.table import Entry, Outcome
-from vllm_ssd.options import Options
-from vllm_ssd.policy import ngram
-from vllm_ssd.policy.fallback import Fallback
-from vllm_ssd.trace import Trace
+from vllm_ssd.policy.drafts import Node, TreeCopy
+from vllm_ssd.policy.terms import Terms
 
+CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
+_POLL_SECONDS = 0.05  # A wait ends within this time of the drafter's death.
+_PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
 
 
-class Verified(NamedTuple):
-    """What one step of the target did for one request."""
-
-    slot: int
-    tokens: list[int]  # The accepted draft tokens, then the target's own.
-    scheduled: int  # Draft positions that it verified, filler included.
-    seed: int
-
-
-@dataclass
-class _Request:
-    generation: int
+@dataclass(eq=False)
+class Request:
     tokens: list[int]
     sampling: Sampling
-    scope: bytes
-    draft: list[int] = field(default_factory=list)  # The one being verified.
-    source: "LookUp | None" = None  # Where that came from.
-    sent: int = 0  # Tokens that the drafter has been told.
+    scope: bytes = b""
     started: bool = False  # Its first token is out, perhaps before a preemption.
-
-
-@dataclass
-class LookUp:
-    verified: Verified
-    outcome: Outcome
-    counted: bool  # A request's first draft is not a look-up.
-    followed: bool
-    entry: Entry | None = None
-    late: bool = False
-    waits: bool = False
-    guess: list[int] = field(default_factory=list)  # The fallback's.
-
-    @property
-    def draft(self) -> list[int]:
-        return (self.entry.draft if self.entry else []) or self.guess
-
-    @property
-    def ready(self) -> bool:
-        return self.entry is not None and self.entry.complete
+    served: list[int] = field(default_factory=list)  # The draft being verified.
+    tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
+    number: int = -1
+    backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
+    sent: int = 0  # Tokens that the drafter has been told.
+    added_at: int = 0  # The count of messages, with the one that added it.
 
 
 class DrafterClient:
-    def __init__(
-        self, supervisor: Supervisor, options: Options, vocab_size: int, trace: Trace
-    ) -> None:
-        self.counters, self.fallback = Counters(), Fallback(options.fallback)
-        self._served_at = 0.0
-        self._supervisor, self.table = supervisor, supervisor.table
-        self._options, self._vocab_size, self._trace = options, vocab_size, trace
-        self._requests: dict[int, _Request] = {}
+    def __init__(self, supervisor: Supervisor, vocab_size: int, ratio: bool) -> None:
+        self.counters = Counters()
+        self.passes: list[tuple[int, float]] = []  # Rows and seconds, until taken.
+        self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
+        self._supervisor, self._vocab_size, self._ratio = supervisor, vocab_size, ratio
+        self._requests: dict[int, Request] = {}  # By number.
+        self._numbers = itertools.count()
         self._connection: Connection | None = None
-        self._report = Report()
-        self._step = self._answered = 0
-        # After a wait runs out, nobody waits again until the drafter is heard from.
-        self._stalled_at: float | None = None
+        self._switch_to(None)
 
-    def add(
-        self,
-        slot: int,
-        generation: int,
-        tokens: list[int],
-        sampling: Sampling,
-        resumed: bool = False,
-        scope: bytes = b"",
-    ) -> None:
-        self._listen()
-        self._requests[slot] = _Request(
-            generation, list(tokens), sampling, scope, started=resumed
-        )
-        self._introduce(slot)
+    @property
+    def is_up(self) -> bool:
+        """After a wait runs out, the drafter counts as down until it is heard from."""
+        return self._connection is not None and not self._stalled_at
 
-    def remove(self, slot: int) -> None:
-        if self._requests.pop(slot, None):
-            self._send(Remove(slot))
-
-    def reset_counters(self) -> None:
-        self.counters, self.fallback = Counters(), Fallback(self._options.fallback)
-
-    def drafter_is_idle(self) -> bool:
-        return self.table.idle_after(self._step)
-
-    def next_drafts(self, batch: list[Verified], draft_len: int) -> list[list[int]]:
-        """Up to `draft_len` tokens for each request; none where it has no draft."""
-        lookups = self.report_outcomes(batch, draft_len)
-        if waiting := [lookup for lookup in lookups if lookup.waits]:
-            self._wait(waiting, draft_len)
-        empty = [lookup for lookup in lookups if not lookup.draft]
-        # Relaxed acceptance would take a guess at its word, and so feed repetition.
-        for lookup in empty[
-            : self.fallback.guesses * (self._options.accept_top_k == 1)
-        ]:
-            tokens = self._requests[lookup.verified.slot].tokens
-            lookup.guess = ngram.guess(tokens, draft_len, self._vocab_size)
-        return self.report_drafts(lookups, draft_len)
-
-    def report_outcomes(
-        self, batch: list[Verified], draft_len: int, waits: bool | None = None
-    ) -> list[LookUp]:
-        """Look each outcome up, and ask the drafter for the drafts worth waiting for.
-
-        `waits` is for a caller that had to decide before the outcomes were known.
-        """
-        self._listen()
-        lookups = [self._commit(verified) for verified in batch]
-        if lookups and all(lookup.counted for lookup in lookups):
-            self.fallback.verify_seconds.observe(time.monotonic() - self._served_at)
-        for lookup in lookups:
-            self._look_up(lookup)
-            lookup.late = not lookup.ready
-        missing = [one for one in lookups if one.late and one.counted and one.followed]
-        if missing and draft_len and self.timeout(draft_len):
-            if waits is None:
-                waits = self.fallback.waits(len(lookups), len(missing))
-            if waits:
-                for lookup in missing:
-                    lookup.waits = True
-                asked = [self._progress(lookup, None) for lookup in missing]
-                self._send_step(asked, draft_len)
-        return lookups
-
-    def report_drafts(self, lookups: list[LookUp], draft_len: int) -> list[list[int]]:
-        """Serve what was found, and tell the drafter, which then drafts ahead."""
-        drafts = [lookup.draft[:draft_len] for lookup in lookups]
-        progress = []
-        for lookup, draft in zip(lookups, drafts, strict=True):
-            progress.append(self._progress(lookup, draft))
-            if lookup.counted and draft_len:
-                self._count(lookup)
-        self._send_step(progress, draft_len)
-        self._served_at = time.monotonic()
-        return drafts
-
-    def served(self, slot: int) -> tuple[int, list[int], list[np.ndarray]]:
-        """The request's filler, its draft, and the drafter's notes on that draft."""
-        request = self._requests[slot]
-        entry = request.source and request.source.entry
-        notes = list(entry.notes[: len(request.draft)]) if entry else []
-        return request.tokens[-1], request.draft, notes
-
-    def timeout(self, draft_len: int) -> float:
-        """Seconds that a step may wait; 0 while the drafter is down or overdue."""
+    @property
+    def catch_up_tokens(self) -> int:
         connection = self._connection
-        if connection is None or self._stalled_at:
-            return 0.0
-        if self._options.timeout_ms != "auto":
-            return self._options.timeout_ms / 1000
-        # Twice an answer: the pass in progress, those to catch up, and the draft.
-        slowest_pass = max(connection.ready.slowest_pass, self._report.slowest_pass)
-        answer = (1 + CATCH_UP_PASSES + draft_len) * slowest_pass
+        return CATCH_UP_PASSES * connection.ready.pass_tokens if connection else 0
+
+    def is_idle(self) -> bool:
+        self.listen()
+        return not self.is_up or self._idle_after >= self._sent
+
+    def add(self, request: Request, gain: float) -> None:
+        self.listen()
+        request.number = next(self._numbers)
+        self._requests[request.number] = request
+        self._introduce(request, gain)
+
+    def remove(self, request: Request) -> None:
+        del self._requests[request.number]
+        self._behind.discard(request.number)
+        self._send(Remove(request.number))
+
+    def step(
+        self,
+        requests: Collection[Request],
+        served: list[int],
+        gains: list[float],
+        width: int,
+        terms: Terms,
+    ) -> None:
+        progress = []
+        for request, count, gain in zip(requests, served, gains, strict=True):
+            new, request.sent = request.tokens[request.sent :], len(request.tokens)
+            seed = request.sampling.seed or 0
+            progress.append(Progress(request.number, new, seed, count, gain))
+        self._send(Step(progress, width, terms))
+
+    def wait_for_pass(self, deadline: float) -> bool:
+        """Whether one answered the last step. If not, none will in time."""
+        connection, asked = self._connection, self._sent
+        while self._connection is connection and self._read_after < asked:
+            if self._idle_after >= asked:
+                return False
+            if (left := deadline - time.monotonic()) <= 0:
+                self.counters.timeouts += 1
+                self._stalled_at = time.monotonic()
+                return False
+            self.listen(min(left, _POLL_SECONDS))
+        return self._connection is connection
+
+    def patience(self, width: int) -> float:
+        """Twice an answer: the pass in progress, those to catch up, and the draft."""
+        warm_up = self._connection.ready.slowest_pass if self._connection else 0.0
+        answer = (1 + CATCH_UP_PASSES + width) * max(warm_up, self._slowest_pass)
         return max(_MIN_AUTO_TIMEOUT, 2 * answer)
 
-    def waited(self, seconds: float, ran_out: bool) -> None:
-        self.counters.wait_seconds += seconds
-        if not ran_out:
-            self.fallback.wait_seconds.observe(seconds)
-        else:
-            self.counters.timeouts += 1
-            self._stalled_at = time.monotonic()
-
     def stats(self) -> dict[str, Any]:
-        self._listen()
-        connection = self._connection
+        self.listen()
         return asdict(self.counters) | {
-            "draft_kv_usage": self._report.kv_usage,
+            "draft_kv_usage": self._kv_usage,
             "restarts": self._supervisor.restarts,
-            "drafter_pid": connection.pid if connection else None,
+            "drafter_pid": self._connection.pid if self._connection else None,
         }
 
-    def _commit(self, verified: Verified) -> LookUp:
-        request, accepted = self._requests[verified.slot], len(verified.tokens) - 1
-        if drafted := min(len(request.draft), verified.scheduled):
-            self.counters.drafts += 1
-            self.counters.drafted_tokens += drafted
-            self.counters.accepted_tokens += min(accepted, drafted)
-        if verified.scheduled and request.source and request.source.counted:
-            self.fallback.tokens[request.source.ready].observe(len(verified.tokens))
-        outcome = Outcome(
-            request.generation, len(request.tokens), accepted, verified.tokens[-1]
-        )
-        followed = self.table.follows(verified.slot, request.generation)
-        lookup = LookUp(verified, outcome, request.started, followed)
-        request.tokens += verified.tokens
-        request.sampling = replace(request.sampling, seed=verified.seed)
-        request.started = True
-        return lookup
-
-    def _look_up(self, lookup: LookUp) -> None:
-        found = self.table.look_up(
-            lookup.verified.slot, lookup.outcome, self._vocab_size
-        )
-        lookup.entry = found or lookup.entry
-
-    def _progress(self, lookup: LookUp, draft: list[int] | None) -> Progress:
-        verified = lookup.verified
-        request = self._requests[verified.slot]
-        new, request.sent = request.tokens[request.sent :], len(request.tokens)
-        request.draft, request.source = draft or [], lookup
-        return Progress(verified.slot, new, verified.seed, draft)
-
-    def _wait(self, waiting: list[LookUp], draft_len: int) -> None:
-        connection, began = self._connection, time.monotonic()
-        deadline = began + self.timeout(draft_len)
-
-        def owed() -> bool:
-            return self._connection is connection and self._answered < self._step
-
-        with self._trace.span("wait", requests=len(waiting)):
-            while owed() and (left := deadline - time.monotonic()) > 0:
-                self._listen(left)
-        for lookup in waiting:
-            self._look_up(lookup)
-        self.waited(time.monotonic() - began, ran_out=owed())
-
-    def _count(self, lookup: LookUp) -> None:
-        counters = self.counters
-        counters.lookups += 1
-        self.fallback.ready.observe(not lookup.late)
-        hit = lookup.entry is not None and lookup.entry.predicted
-        if hit:
-            counters.hits += 1
-            counters.late += lookup.late
-        elif self._connection is None or self._stalled_at:
-            counters.misses_drafter_down += 1
-        elif lookup.followed:
-            counters.misses_not_predicted += 1
-        else:
-            counters.misses_not_followed += 1
-        name = "miss" if not hit else "late hit" if lookup.late else "hit"
-        self._trace.mark(
-            name,
-            accepted=lookup.outcome.accepted,
-            of=lookup.verified.scheduled,
-            served=len(lookup.draft),
-        )
-
-    def _send_step(self, requests: list[Progress], draft_len: int) -> None:
-        self._step += 1
-        self._send(Step(self._step, requests, draft_len))
-
-    def _send(self, message: Message) -> None:
-        if self._connection:
-            self._connection.channel.send(message)
-
-    def _listen(self, timeout: float = 0.0) -> None:
+    def listen(self, timeout: float = 0.0) -> None:
         """Take in the drafter's messages, or the news that it has gone or is back."""
         connection = self._supervisor.connection
         if connection and connection.fault:
@@ -285,50 +138,83 @@ class DrafterClient:
             try:
                 for message in connection.channel.receive(timeout):
                     self._handle(message)
-                if (
-                    self._stalled_at
-                    and time.monotonic() > self._stalled_at + connection.patience
-                ):
-                    raise ChannelClosed("it stopped answering")
-            except ChannelClosed as error:
+                stalled_at = self._stalled_at or math.inf
+                if time.monotonic() > stalled_at + connection.patience:
+                    raise LinkError("it stopped answering")
+            except (LinkError, ValueError) as error:
                 connection.fault = connection.fault or str(error)
                 self._switch_to(None)
 
+    @property
+    def _sent(self) -> int:
+        return self._connection.channel.sent if self._connection else 0
+
     def _handle(self, message: Message) -> None:
-        self._stalled_at = None
+        self._stalled_at = 0.0
         match message:
-            case Answered(step):
-                self._answered = step
-            case Report() as report:
-                counters, last = self.counters, self._report
-                counters.drafter_rounds += report.rounds - last.rounds
-                counters.drafter_round_seconds += (
-                    report.round_seconds - last.round_seconds
-                )
-                counters.drafter_tokens += report.tokens - last.tokens
-                self._report = report
+            case Plan():
+                self._take_plan(message)
+            case Read(seen, nodes, supports, rows, seconds):
+                if not (rows > 0 and 0 <= seconds < math.inf):
+                    raise LinkError(f"it timed a pass of {rows} rows at {seconds} s")
+                self._take_nodes(np.frombuffer(nodes, NODE), supports)
+                self._read_after = seen
+                self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
+                self.passes.append((rows, seconds))
+                self.counters.drafter_tokens += rows
+                self.counters.drafter_round_seconds += seconds
             case Failed(error):
-                raise ChannelClosed(error)
+                raise LinkError(error)
+
+    def _take_plan(self, plan: Plan) -> None:
+        self.reading = set(np.frombuffer(plan.reading, NAME).tolist())
+        self.counters.drafter_rounds += plan.rounds
+        self._idle_after, self._kv_usage = plan.seen * plan.idle, plan.kv_usage
+        for number in self._behind | plan.backlogs.keys():
+            request = self._requests.get(number)
+            if request and request.added_at <= plan.seen:
+                request.backlog = plan.backlogs.get(number, 0)
+            if request and request.backlog:
+                self._behind.add(number)
+            else:
+                self._behind.discard(number)
+
+    def _take_nodes(self, nodes: np.ndarray, data: bytes) -> None:
+        tokens, chances = nodes["tokens"][:, 0], nodes["chances"][:, 0]
+        sound = (tokens >= 0) & (tokens < self._vocab_size) & (chances > 0)
+        supports: Any = [None] * len(nodes)
+        if self._ratio:
+            supports = np.frombuffer(data, SUPPORT)
+            ids, logits = supports[:, 0], supports[:, 1]
+            sound &= ((ids >= 0) & (ids < self._vocab_size) & (logits < np.inf)).all(1)
+            sound &= ((ids == tokens[:, None]) & (logits > -np.inf)).any(1)
+        chances = np.where(sound, chances.clip(0, 1), 0)
+        columns = nodes["request"], nodes["key"], nodes["position"], tokens, chances
+        rows = zip(*(column.tolist() for column in columns), supports, strict=True)
+        for number, key, *node in rows:
+            if request := self._requests.get(number):
+                request.tree.nodes[key] = Node(*node)
+
+    def _send(self, message: Message) -> None:
+        if self._connection:
+            self._connection.channel.send(message)
 
     def _switch_to(self, connection: Connection | None) -> None:
         if self._connection:
             self._connection.channel.close()
-        self._connection, self._report = connection, Report()
-        self._stalled_at, self._answered = None, 0
-        # The new drafter does not know the drafts in flight, so it assumes filler. Its
-        # entries are then all (0, t), which hold whatever the draft was.
-        for slot in self._requests:
-            self._introduce(slot)
+        self._connection, self._behind = connection, set[int]()
+        self._stalled_at = self._kv_usage = self._slowest_pass = 0.0
+        # How many messages the drafter had seen when it last read, and last rested.
+        self._read_after = self._idle_after = 0
+        self.reading = set()
+        for request in self._requests.values():
+            self._introduce(request, 0.0)
 
-    def _introduce(self, slot: int) -> None:
-        request = self._requests[slot]
-        request.sent = len(request.tokens)
+    def _introduce(self, request: Request, gain: float) -> None:
+        request.sent = request.backlog = len(request.tokens)
+        request.tree = TreeCopy(len(request.tokens) - 1)
         self._send(
-            Add(
-                slot,
-                request.generation,
-                request.tokens,
-                request.sampling,
-                request.scope,
-            )
+            Add(request.number, request.tokens, request.sampling, request.scope, gain)
         )
+        request.added_at = self._sent
+        self._behind.add(request.number)

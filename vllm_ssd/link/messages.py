@@ -1,15 +1,31 @@
-"""The messages on the channel. Drafts travel in the table instead.
+"""The messages between a worker and its drafter.
 
-A request is named by its `slot`, vLLM's fixed row for it, and its `generation`, which
-is new each time a slot is filled.
+A worker gives each request that it adds a number that it never uses again. It also
+counts the messages that it sends, and the drafter's replies say how many were `seen`.
 """
 
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
-# The most passes of prefill that the drafter lets the worker wait for.
-CATCH_UP_PASSES = 4
+from vllm_ssd.options import RATIO_SUPPORT
+from vllm_ssd.policy.terms import CHILDREN, Terms
+
+# A node is known by its key, and so are its children: see `policy/keys.py`.
+NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
+NODE = np.dtype(
+    [
+        *NAME.descr,
+        ("position", "<i8"),
+        ("tokens", "<i4", CHILDREN),
+        ("chances", "<f4", CHILDREN),
+    ]
+)
+# Under "ratio": the token ids that a node's first child was drawn from, then logits.
+SUPPORT = np.dtype(("<f4", (2, RATIO_SUPPORT)))
+SHORT_BACKLOG = 32  # This many unread committed tokens go into a pass with their root.
+NEVER = 2**31 - 1  # The backlog of a request that the drafter has no room for.
 
 
 class Message(Struct, tag=True):
@@ -25,17 +41,11 @@ class Load(Message):
     engine_args: dict[str, Any]  # For vLLM's EngineArgs.
     options: dict[str, Any]
     num_slots: int
-    draft_len: int  # K
-    max_budget: int
+    width: int  # K
     max_kv_bytes: int | None  # None on a GPU of its own, which it may fill.
     vocab_size: int  # The target's.
     use_fp64_gumbel: bool
     reuse_prefixes: bool
-    note_words: int = 0  # Of each draft token's note that the worker wants.
-
-    @property
-    def table_shape(self) -> tuple[int, int, int, int]:
-        return self.num_slots, self.max_budget, self.draft_len, self.note_words
 
 
 class Sampling(Struct, frozen=True):
@@ -51,60 +61,70 @@ class Sampling(Struct, frozen=True):
 
 
 class Add(Message):
-    slot: int
-    generation: int
+    request: int
     tokens: list[int]
     sampling: Sampling
     scope: bytes = b""  # Requests share cached prefixes only if this is the same.
+    gain: float = 1.0
 
 
 class Remove(Message):
-    slot: int
+    request: int
 
 
-class Progress(Struct, frozen=True):
+class Progress(Struct, frozen=True, array_like=True):
     """One request after a verification."""
 
-    slot: int
+    request: int
     tokens: list[int]  # Newly committed.
     seed: int
-    # What the target verifies next: empty for filler, None while the worker waits.
-    draft: list[int] | None
+    served: int  # Draft tokens that the target verifies next, or `WAITING`.
+    gain: float  # Tokens that reading a certain node adds; 0 if it should not be read.
 
 
 class Step(Message):
-    number: int
     requests: list[Progress]
-    draft_len: int  # What vLLM now schedules: from 0 to K.
+    width: int  # What vLLM now schedules: from 0 to K.
+    terms: Terms
 
 
 # From the drafter.
 
 
+class Loading(Message):
+    """The link is up."""
+
+
 class Ready(Message):
     memory: str  # For the log.
     slowest_pass: float  # Seconds; the deadlines are multiples of it.
+    pass_tokens: int  # The most in one pass.
 
 
 class Failed(Message):
     error: str
 
 
-class Answered(Message):
-    """The table has all that it will get for those who wait in this step."""
+class Plan(Message):
+    """What the drafter does next. It comes before each pass, and before a rest."""
 
-    step: int
+    seen: int
+    idle: bool
+    reading: bytes  # Of `NAME`.
+    backlogs: dict[int, int]  # By request, those that are not short.
+    rounds: int  # Steps with an outcome since the last plan.
+    kv_usage: float
 
 
-class Report(Message):
-    """Totals since this drafter started, and the share of its KV pool in use."""
+class Read(Message):
+    """What one pass found."""
 
-    rounds: int = 0
-    round_seconds: float = 0.0
-    tokens: int = 0  # Through the draft model, wasted branches included.
-    kv_usage: float = 0.0
-    slowest_pass: float = 0.0  # Seconds, of late.
+    seen: int
+    nodes: bytes  # Of `NODE`.
+    supports: bytes  # Of `SUPPORT`: one for each node, or none.
+    rows: int
+    seconds: float
 
 
 ToDrafter = Load | Add | Remove | Step
-ToWorker = Ready | Failed | Answered | Report
+ToWorker = Loading | Ready | Failed | Plan | Read

@@ -2,17 +2,18 @@
 
 import logging
 import os
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import IO
 
-from vllm_ssd.link.channel import Channel, ChannelClosed
-from vllm_ssd.link.messages import Failed, Load, Ready, ToWorker
-from vllm_ssd.link.table import Table
+from vllm_ssd.link.channel import Channel, LinkError
+from vllm_ssd.link.messages import Failed, Load, Loading, Ready
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -54,7 +55,6 @@ class Supervisor:
         cores: Sequence[int],
         command: Sequence[str] = DRAFTER_COMMAND,
     ) -> None:
-        self.table = Table.create(*load.table_shape)
         self.connection: Connection | None = None
         self.restarts = 0
         self._load, self._env, self._cores, self._command = load, env, cores, command
@@ -97,66 +97,73 @@ class Supervisor:
             )
             self._closing.wait(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF)
-        os.close(self.table.fd)
 
     def _run_one_drafter(self) -> tuple[str, float]:
         """Returns why it ended, and for how many seconds it served."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            fds = (theirs.fileno(), self.table.fd)
-            cores = ",".join(map(str, self._cores))
-            process = subprocess.Popen(
-                [*self._command, *map(str, (os.getpid(), *fds, cores))],
-                pass_fds=fds,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the engine to handle.
-            )
-        try:
-            connection = self._connect(process, Channel(ours, ToWorker))
+        with ExitStack() as stack:
+            # Only this user can enter the folder, and it goes once the link is up.
+            folder = tempfile.TemporaryDirectory(prefix="ssd-")
+            address = f"ipc://{stack.enter_context(folder)}/link"
+            ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            heartbeat = stack.enter_context(open(ours, "rb", buffering=0))
+            with open(theirs, "wb"):
+                cores = ",".join(map(str, self._cores))
+                process = subprocess.Popen(
+                    [*self._command, *map(str, (os.getpid(), address, theirs, cores))],
+                    pass_fds=[theirs],
+                    env=self._env,
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C is for the engine to handle.
+                )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            stack.callback(setattr, self, "connection", None)
+            connection = self._connect(process, Channel(address), folder.cleanup)
             if self._first_start.done():
                 self.restarts += 1
                 logger.info("SSD drafter (pid %d) is back.", process.pid)
             self.connection = connection
             if not self._first_start.done():
                 self._first_start.set_result(connection)
-            return self._watch(process, connection)
-        finally:
-            self.connection = None
-            process.kill()
-            process.wait()
-            self.table.clear()
+            return self._watch(process, connection, heartbeat)
 
-    def _connect(self, process: subprocess.Popen, channel: Channel) -> Connection:
+    def _connect(
+        self, process: subprocess.Popen, channel: Channel, on_link: Callable[[], None]
+    ) -> Connection:
         channel.send(self._load)
         cause = f"it took more than {self._load_seconds:.0f} s"
         try:
             for tick in range(int(self._load_seconds / _TICK)):
                 if self._closing.is_set():
-                    raise ChannelClosed("the engine is shutting down")
+                    raise LinkError("the engine is shutting down")
+                code = process.poll()  # First, so that its last words are heard.
                 for message in channel.receive(_TICK):
-                    if isinstance(message, Ready):
-                        if not self._first_start.done():
-                            allowed = _RELOAD_FACTOR * tick * _TICK
-                            self._load_seconds = max(_MIN_RELOAD_SECONDS, allowed)
-                        return Connection(process.pid, channel, message)
-                    if isinstance(message, Failed):
-                        raise ChannelClosed(message.error)
-        except ChannelClosed as error:
+                    match message:
+                        case Loading():
+                            on_link()
+                        case Failed(error):
+                            raise LinkError(error)
+                        case Ready():
+                            if not self._first_start.done():
+                                allowed = _RELOAD_FACTOR * tick * _TICK
+                                self._load_seconds = max(_MIN_RELOAD_SECONDS, allowed)
+                            return Connection(process.pid, channel, message)
+                if code is not None:
+                    raise LinkError(f"it exited with code {code}")
+        except LinkError as error:
             cause = str(error)
         channel.close()
         model = self._load.engine_args["model"]
         raise DrafterError(f"The SSD drafter failed to load {model}: {cause}")
 
     def _watch(
-        self, process: subprocess.Popen, connection: Connection
+        self, process: subprocess.Popen, connection: Connection, heartbeat: IO[bytes]
     ) -> tuple[str, float]:
-        limit = connection.patience
-        heartbeat, uptime, last_beat = self.table.heartbeat, 0.0, 0.0
+        limit, uptime, last_beat = connection.patience, 0.0, 0.0
         while not connection.fault and not self._closing.wait(_TICK):
             uptime += _TICK
-            if heartbeat != self.table.heartbeat:
-                heartbeat, last_beat = self.table.heartbeat, uptime
+            if heartbeat.read(1 << 16):
+                last_beat = uptime
             if process.poll() is not None:
                 connection.fault = f"it exited with code {process.returncode}"
             elif uptime - last_beat > limit:

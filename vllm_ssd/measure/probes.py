@@ -4,13 +4,14 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_ssd.drafter.sizes import BLOCK_SIZE
 from vllm_ssd.link.messages import Load, Sampling
-from vllm_ssd.link.table import Outcome
 from vllm_ssd.measure.engine import TimedEngine
 from vllm_ssd.measure.records import Answer, Guesses, Setting
 from vllm_ssd.options import Options
@@ -34,7 +35,7 @@ class TargetProbe(TimedEngine):
             host = launch.describe_host(config, config.device_config.device)
             self._placement = place("auto", host)
         self._setting = Setting(
-            launch.load_message(config, Options(staged=False), self._placement),
+            launch.load_message(config, Options(), self._placement),
             launch.environment(self._placement),
             self._placement.cores,
             0 if current_platform.is_cpu() else config.parallel_config.world_size,
@@ -81,55 +82,55 @@ class DraftProbe:
             os.sched_setaffinity(0, cores)
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         from vllm_ssd.drafter.engine import DraftEngine
-        from vllm_ssd.drafter.static import make_model
+        from vllm_ssd.drafter.model import DraftModel
 
-        engine = DraftEngine(load)
+        self._load, self._engine = load, DraftEngine(load)
         self._inference = torch.inference_mode()
         self._inference.__enter__()  # For the rest of the process's life.
-        self._load, self._model = load, make_model(load, engine)
+        self._model, self._length = DraftModel(load, self._engine), 0
+        blocks = -(-self._model.limits.max_len // BLOCK_SIZE)
+        self._model.table.put(0, 0, list(range(1, 1 + blocks)))
 
     def guesses(
         self, prompt: list[int], answer: list[int], sampling: Sampling, count: int
     ) -> Iterator[Guesses]:
         """What the draft makes of each token of the target's answer but the first."""
-        from vllm_ssd.drafter.state import Request
+        import torch
 
-        model, text = self._model, prompt + answer
-        blocks = list(range(1, 2 + len(text) // model.block_size))
-        request, parts = Request(0, 1, text, sampling, blocks=blocks), []
-        while request.backlog:
-            in_prompt = len(prompt) - request.cached
-            chunk = min(
-                in_prompt if in_prompt > 0 else request.backlog, model.max_tokens
+        from vllm_ssd.drafter.draws import SHARPNESS
+        from vllm_ssd_kernels.noised_topk import noised_topk
+
+        text, engine = prompt + answer, self._engine
+        if len(text) > self._model.limits.max_len:
+            raise ValueError(
+                f"The drafter has no room for a text of {len(text)} tokens."
             )
-            if in_prompt > 0:
-                model.prefill([(request, chunk)])
-            else:
-                parts.append(model.read(request, chunk, count))
-            request.cached += chunk
-        self._request = request
-        columns = (
-            [row for part in column for row in part]
-            for column in zip(*parts, strict=True)
+        tensor, tops = partial(torch.tensor, device=engine.device), []
+        table = tensor(self._model.table.blocks[:1])
+        for start in range(0, len(text), engine.max_tokens):
+            chunk = tensor(text[start : start + engine.max_tokens])
+            at, ones = (
+                start + torch.arange(len(chunk)).to(chunk),
+                torch.ones_like(chunk),
+            )
+            lengths = [0, len(chunk)], [start + len(chunk)]
+            hidden = engine.run_sequences(chunk, at, at + BLOCK_SIZE, table, *lengths)
+            logits = engine.logits(hidden)[:, : self._load.vocab_size]
+            noise = ones * sampling.temperature, ones * (sampling.seed or 0), at
+            tops.append(noised_topk(logits, *noise, count, ones * SHARPNESS))
+        self._length = len(text) - 1
+        tokens, log_probs = (
+            torch.cat(column)[len(prompt) :] for column in zip(*tops, strict=True)
         )
-        yield Guesses(answer[1:], *columns)
+        columns = tokens[:, 0], log_probs[:, 0], tokens, log_probs
+        yield Guesses(answer[1:], *(column.tolist() for column in columns))
 
     def times(self, rows: list[int]) -> Iterator[float]:
-        """A pass over so many branches, at the end of the last text read."""
-        from vllm_ssd.drafter.roster import branch_blocks
-        from vllm_ssd.drafter.state import Branch
-
-        request, length = self._request, self._load.draft_len
-        first = request.blocks[-1] + 1
-        own = list(range(first, first + branch_blocks(self._model.block_size, length)))
-        outcome = Outcome(1, max(1, request.cached - length), 0, 0)
+        """A pass over so many nodes, at the end of the last text read."""
         for count in rows:
-            branches, seconds = (
-                [Branch(request, outcome, 0, True, length, own)] * count,
-                [],
-            )
+            nodes, seconds = min(count, self._model.max_nodes), []
             for _ in range(2 * _TIMED_PASSES):
                 began = time.perf_counter()
-                passes = len(self._model.grow(branches)[0])
-                seconds.append((time.perf_counter() - began) / passes)
+                self._model.dry_run(nodes, nodes, context=self._length)
+                seconds.append((time.perf_counter() - began) * count / nodes)
             yield statistics.median(seconds)

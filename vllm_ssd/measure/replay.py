@@ -5,11 +5,11 @@ hit rate good to about 0.03.
 """
 
 import torch
+from torch import Tensor
 
+from vllm_ssd.measure.budget import Budget
+from vllm_ssd.measure.forecast import Drafting
 from vllm_ssd.measure.records import Guesses
-from vllm_ssd.policy.budget import Budget
-from vllm_ssd.policy.fan_out import best_first
-from vllm_ssd.policy.forecast import Drafting
 
 
 def replay(trace: list[Guesses], draft_len: int, budget: Budget) -> Drafting:
@@ -35,3 +35,23 @@ def replay(trace: list[Guesses], draft_len: int, budget: Budget) -> Drafting:
             hits, branches = hits + int(hit[start]), branches + int(kept[start].sum())
             start += gained
     return Drafting(tokens / rounds, hits / rounds, branches / rounds)
+
+
+def best_first(
+    candidates: Tensor,  # [rounds, K + 1, C], the likeliest tokens at each position
+    log_probs: Tensor,  # [rounds, K + 1, C], that the target picks each of them
+    drafts: Tensor,  # [rounds, K + 1], the served draft, then -1
+    budget: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The likeliest outcomes: tokens accepted, the next token, its log probability."""
+    is_draft = candidates == drafts[..., None]
+    # A draft token outside the candidates is at most as likely as the last of them.
+    accept = torch.where(is_draft, log_probs, log_probs[..., -1:]).amax(dim=-1)
+    accept = accept.masked_fill(drafts < 0, -torch.inf)
+    reach = torch.nn.functional.pad(accept[:, :-1].cumsum(dim=1), (1, 0))
+    # Had the target picked the draft's own token, it would have gone on.
+    scores = (reach[..., None] + log_probs).masked_fill(is_draft, -torch.inf)
+    scores = scores.nan_to_num(-torch.inf, neginf=-torch.inf).flatten(1)
+    log_prob, index = scores.topk(min(budget, scores.shape[1]))
+    tokens = candidates.flatten(1).gather(1, index)
+    return index // candidates.shape[-1], tokens, log_prob

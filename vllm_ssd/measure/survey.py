@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from vllm_ssd.link.messages import Sampling
+from vllm_ssd.measure.forecast import Curve, Forecast
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.records import Answer, Guesses
-from vllm_ssd.policy.forecast import Curve, Forecast
 
 _MAX_PROMPTS = 16
 _CPU_ROWS, _GPU_ROWS = [1, 4, 8, 16, 32], [1, 8, 32, 128, 256]

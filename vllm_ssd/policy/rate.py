@@ -1,4 +1,4 @@
-"""A mean that follows what has been seen of late."""
+"""Means that follow what has been seen of late."""
 
 
 class Rate:
@@ -15,3 +15,27 @@ class Rate:
     @property
     def mean(self) -> float:
         return self._total / self.weight
+
+
+class Trust:
+    """How often the draft's choice is the target's, for one request.
+
+    The record fades with every token, judged or not. So a request that was given up
+    on is tried again.
+    """
+
+    _HOPE, _HOPE_WEIGHT, _KEEP = 0.65, 0.5, 0.94
+
+    def __init__(self) -> None:
+        self._judged = 4.0
+        self._right = self._HOPE * self._judged
+
+    def observe(self, right: bool | None) -> None:
+        """None for a token that the draft had no choice for."""
+        self._right = self._KEEP * self._right + bool(right)
+        self._judged = self._KEEP * self._judged + (right is not None)
+
+    @property
+    def mean(self) -> float:
+        right = self._right + self._HOPE * self._HOPE_WEIGHT
+        return right / (self._judged + self._HOPE_WEIGHT)

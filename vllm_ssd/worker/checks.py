@@ -1,6 +1,7 @@
 """Start-up refusals: what SSD cannot do, it does not silently ignore."""
 
 import logging
+import os
 from typing import TYPE_CHECKING
 
 from vllm_ssd.compat.config import (
@@ -9,7 +10,7 @@ from vllm_ssd.compat.config import (
     get_tokenizer,
     is_draft_head,
 )
-from vllm_ssd.options import STREAM_WAIT, Options, waits_on_stream
+from vllm_ssd.options import STREAM_WAIT, Options
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
@@ -42,24 +43,15 @@ def check_speculative_options(spec: "SpeculativeConfig") -> None:
 
 
 def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
-    """Those of our options with vLLM's, and with the stream look-up."""
+    """Those of our options with vLLM's."""
     ratio, adaptive = options.verify == "ratio", spec.enable_adaptive_verification
     if ratio and adaptive:
         raise ValueError(
             "enable_adaptive_verification needs 'verify': 'coupled': dropping a draft "
             "token for its own probability would bias the ratio test."
         )
-    on_the_host = {
-        "'verify': 'ratio'": ratio,
-        "'fallback': 'ngram'": options.fallback == "ngram",
-        "enable_adaptive_verification": adaptive,
-    }
-    for name, chosen in on_the_host.items():
-        if waits_on_stream() and chosen:
-            raise ValueError(
-                f"{name} needs the outcome on the host before the next step, which "
-                f"{STREAM_WAIT}=1 avoids. Remove one of them."
-            )
+    if os.environ.get(STREAM_WAIT):
+        logger.info("%s has no effect: the look-up is always on the host.", STREAM_WAIT)
     if options.accept_top_k > 1:
         logger.warning(
             "SSD is lossy with accept_top_k=%d: the output is not the target model's, "

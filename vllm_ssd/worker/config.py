@@ -6,13 +6,15 @@ from vllm import envs
 
 from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.options import Options
-from vllm_ssd.policy.back_off import ladder
-from vllm_ssd.worker import checks, extension, metrics
+from vllm_ssd.policy.width import ladder
+from vllm_ssd.worker import checks, extension, graph_sizes, metrics
 
 if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 
 _SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
+# K where the rule can use fewer rows, and where all of them are always verified.
+_AUTO_WIDTH, _FIXED_WIDTH = 15, 5
 
 
 class SSDConfig(MethodConfig):
@@ -37,6 +39,16 @@ class SSDConfig(MethodConfig):
         super().configure(spec)
 
     @classmethod
+    def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
+        if spec.num_speculative_tokens is None:
+            # The ratio test's distributions take memory for each of the K positions.
+            is_coupled = Options.parse(spec.speculator_options).verify == "coupled"
+            is_free = is_coupled and _steers(
+                spec, spec.target_parallel_config, spec.target_model_config
+            )
+            spec.num_speculative_tokens = _AUTO_WIDTH if is_free else _FIXED_WIDTH
+
+    @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         checks.check_pair(spec)
         parallel = spec.target_parallel_config
@@ -52,20 +64,35 @@ class SSDConfig(MethodConfig):
         if scheduler.scheduler_cls != _SCHEDULER:
             self.spec_config.ssd_users_scheduler = scheduler.scheduler_cls
             scheduler.scheduler_cls = _SCHEDULER
+        if self.draft_lengths(config):
+            graph_sizes.thin(config)
 
     def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
-        return ladder(self.num_speculative_tokens) if _backs_off(config) else None
+        """The widths that the rule chooses among, if it chooses."""
+        steers = _steers(self.spec_config, config.parallel_config, config.model_config)
+        return ladder(self.num_speculative_tokens) if steers else None
+
+    def trims(self, config: "VllmConfig") -> bool:
+        """Whether the scheduler can give each request rows of its own."""
+        return not config.scheduler_config.async_scheduling and _hears_the_worker(
+            self.spec_config, config.parallel_config
+        )
 
 
-def _backs_off(config: "VllmConfig") -> bool:
-    spec = config.speculative_config
-    # Replicas that share experts step together, so all must draft as many tokens.
-    in_step = (
-        config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:
+    # An external launcher runs a scheduler in each rank, and they must all agree.
+    return parallel.distributed_executor_backend != "external_launcher" and not (
+        spec.enable_adaptive_verification or spec.prefill_context_kv_only
     )
+
+
+def _steers(
+    spec: "SpeculativeConfig", parallel: "ParallelConfig", model: "ModelConfig"
+) -> bool:
+    # Replicas that share experts step together, so all must draft as many tokens.
+    in_step = parallel.data_parallel_size > 1 and model.is_moe
     return (
         Options.parse(spec.speculator_options).fallback == "auto"
-        and not spec.uses_dynamic_speculative_decoding()
-        and not (spec.enable_adaptive_verification or spec.prefill_context_kv_only)
-        and not (in_step or spec.ssd_users_scheduler)
+        and _hears_the_worker(spec, parallel)
+        and not (in_step or spec.num_speculative_tokens_per_batch_size)
     )

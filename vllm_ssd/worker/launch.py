@@ -1,4 +1,4 @@
-"""Turns the engine's config into what a drafter process is started with."""
+"""Turns the engine's config into what a drafter and the rule are started with."""
 
 import os
 from dataclasses import asdict, replace
@@ -13,14 +13,14 @@ from vllm_ssd.compat.config import get_draft_load_config
 from vllm_ssd.compat.host import cpu_quota, gpu_memory
 from vllm_ssd.link.messages import Load
 from vllm_ssd.options import Options
-from vllm_ssd.policy.budget import MAX_AUTO_BUDGET
-from vllm_ssd.worker.notes import note_words
+from vllm_ssd.policy.rule import Setting
 from vllm_ssd.worker.placement import Host, Placement, available_cores
 
 # The most tokens in one pass, and so the longest that an answer can be held up.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
+_CPU_KNEE, _GPU_KNEE = 12, 192  # The rows that are first thought to double a time.
 _CPU_KV_BYTES = 1 << 30
-_SHARED_GPU_KV_SHARE = 0.05
+_SHARED_GPU_KV_SHARE = 0.025
 _OWN_GPU_SHARE = 0.85
 # The driver and a display hold some memory even on a GPU that nobody computes on.
 _IDLE_GPU_BYTES, _IDLE_GPU_SHARE = 3 << 29, 0.1
@@ -75,15 +75,30 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
         max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
     return Load(
         engine_args=_engine_args(config, placement),
-        options=asdict(options.for_drafter(on_cpu=placement.gpu is None)),
+        options=asdict(options),
         num_slots=config.scheduler_config.max_num_seqs,
-        draft_len=config.num_speculative_tokens,
-        max_budget=MAX_AUTO_BUDGET if options.budget == "auto" else options.budget,
+        width=config.num_speculative_tokens,
         max_kv_bytes=max_kv_bytes,
         vocab_size=config.model_config.get_vocab_size(),
         use_fp64_gumbel=config.model_config.use_fp64_gumbel,
         reuse_prefixes=bool(config.cache_config.enable_prefix_caching),
-        note_words=note_words(config, options),
+    )
+
+
+def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> Setting:
+    on_cpu, share = current_platform.is_cpu(), float(placement.shares_gpu)
+    if on_cpu and not placement.target_threads:
+        share = 1.0
+    elif on_cpu and options.borrow_cores:
+        share = placement.threads / (placement.threads + placement.target_threads)
+    return Setting(
+        config.num_speculative_tokens,
+        config.speculative_config.speculator_config.trims(config),
+        share * (options.overlap is not True),
+        options.overlap is not False,
+        _CPU_KNEE if on_cpu else _GPU_KNEE,
+        _CPU_KNEE if placement.gpu is None else _GPU_KNEE,
+        options.verify == "ratio",
     )
 
 
@@ -121,7 +136,6 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
             and current_platform.is_cpu()
         )
     tokens = _CPU_PASS_TOKENS if placement.gpu is None else _GPU_PASS_TOKENS
-    tokens = max(tokens, 2 * spec.num_speculative_tokens + 2)
     args = {
         "model": spec.model,
         "revision": spec.revision,
@@ -146,7 +160,7 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
         "enforce_eager": eager,
         "compilation_config": {"cudagraph_mode": "NONE"},
         "max_num_batched_tokens": tokens,
-        "max_num_seqs": tokens,  # Without branch attention, each branch is a sequence.
+        "max_num_seqs": tokens,  # Without tree attention, each node is a sequence.
     }
     if placement.gpu is not None:
         # vLLM wants this share to be free even when the cache's size is given, and a

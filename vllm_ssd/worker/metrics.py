@@ -20,17 +20,17 @@ logger = logging.getLogger("vllm.ssd")
 Stats = Mapping[str, Any]
 
 _COUNTERS = {
-    "lookups": "Outcomes looked up in the speculation table.",
+    "lookups": "Outcomes looked up in the drafter's tree.",
     "hits": "Look-ups whose outcome the drafter had predicted.",
-    "late": "Hits whose branch was not ready at the look-up.",
+    "late": "Hits whose draft was not ready at the look-up.",
     "timeouts": "Waits for the drafter that ran out.",
     "wait_seconds": "Time that the worker waited for the drafter.",
     "drafts": "Drafts verified, not counting filler.",
     "drafted_tokens": "Draft tokens verified, not counting filler.",
     "accepted_tokens": "Draft tokens accepted, not counting filler.",
-    "drafter_rounds": "Tables that the drafter began.",
-    "drafter_round_seconds": "Time that the drafter spent on those tables.",
-    "drafter_tokens": "Tokens through the draft model, wasted branches included.",
+    "drafter_rounds": "Steps whose outcomes the drafter took in.",
+    "drafter_round_seconds": "Time that the drafter spent in passes.",
+    "drafter_tokens": "Tokens through the draft model, unused nodes included.",
     "restarts": "Times that the drafter was started again.",
 }
 _METRIC_NAMES = {"late": "late_hits"}

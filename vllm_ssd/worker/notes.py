@@ -1,9 +1,10 @@
-"""Hands vLLM what the drafter noted: draft distributions, or confidences."""
+"""Hands vLLM what is known of a draft: its confidences, or its distributions."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.runner import (
@@ -12,59 +13,61 @@ from vllm_ssd.compat.runner import (
     async_tensor_h2d,
     get_tp_group,
 )
-from vllm_ssd.link.client import DrafterClient
-from vllm_ssd.link.notes import IDS, LOG_PROB, LOGITS, LONG, SHORT
-from vllm_ssd.options import Options
-
-_GUESS_LOG_PROB = math.log(0.3)  # Of an n-gram's token, which has no note.
+from vllm_ssd.options import RATIO_SUPPORT
+from vllm_ssd.policy.drafts import Drafts
 
 
-def note_words(config: VllmConfig, options: Options) -> int:
-    """0 where the worker needs only the tokens."""
-    if options.verify == "ratio":
-        return LONG
-    return SHORT if config.speculative_config.enable_adaptive_verification else 0
+class Served(NamedTuple):
+    rows: np.ndarray  # Of the batch, one for each draft.
+    drafts: Drafts
+    counts: np.ndarray  # Of each draft's tokens that the target verifies.
 
 
-class Notes:
-    def __init__(self, config: VllmConfig, words: int, device: torch.device) -> None:
-        self._words, self._device = words, device
+class Confidences:
+    """For adaptive verification. Only the first rank knows what was served."""
+
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
         shape = config.scheduler_config.max_num_seqs, config.num_speculative_tokens
-        self.confidences = torch.zeros(shape, device=device)  # By row of the batch.
-        self.draft_logits: DraftLogitsCache | None = None  # By slot.
-        if words == LONG:
-            vocab_size = config.model_config.get_vocab_size()
-            self.draft_logits = DraftLogitsCache(
-                *shape, vocab_size, dtype=torch.float32, fill=0.0, device=device
-            )
+        self.values = torch.zeros(shape, device=device)  # By row of the batch.
 
-    def update(self, client: DrafterClient | None, batch: InputBatch) -> None:
-        """For the drafts just served. Only the first rank has a client."""
-        shape = batch.num_reqs, self.confidences.shape[1], self._words
-        host = np.zeros(shape, dtype=np.float32)
-        if client:
-            for rows, slot in zip(host, batch.idx_mapping_np.tolist(), strict=True):
-                _fill(rows, *client.served(slot))
-        notes = get_tp_group().broadcast(async_tensor_h2d(host, device=self._device))
-        self.confidences[: batch.num_reqs] = notes[..., LOG_PROB].exp()
-        if self.draft_logits:
-            values, slots = self.draft_logits.values, batch.idx_mapping.long()
-            depths = torch.arange(shape[1], device=self._device)
-            starts = (slots[:, None] * shape[1] + depths) * values.shape[2]
-            places = (starts[..., None] + notes[..., IDS].long()).flatten()
-            values.index_fill_(0, slots, -torch.inf)
-            # An id may be repeated, as padding.
-            values.view(-1).scatter_reduce_(
-                0, places, notes[..., LOGITS].flatten(), "amax"
-            )
+    def update(self, served: Served | None, batch: InputBatch, tokens: Tensor) -> None:
+        host = np.zeros(tokens.shape, dtype=np.float32)
+        if served:
+            rows, drafts, counts = served
+            steps = drafts.chances / drafts.parent_chances.clip(1e-30)
+            is_served = np.arange(steps.shape[1]) < counts[:, None]
+            host[rows, : steps.shape[1]] = steps * is_served
+        self.values[: batch.num_reqs] = _shared(host, tokens.device)
 
 
-def _fill(
-    rows: np.ndarray, filler: int, draft: list[int], notes: list[np.ndarray]
-) -> None:
-    """A token that was not drawn from the draft model is a point mass."""
-    rows[:, LOG_PROB], rows[:, IDS] = -np.inf, filler
-    for row, token in zip(rows, draft, strict=False):
-        row[LOG_PROB], row[IDS] = _GUESS_LOG_PROB, token
-    for row, note in zip(rows, notes, strict=False):
-        row[:] = note
+class Distributions:
+    """For the ratio test. A token that the draft did not draw is a point mass."""
+
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        shape = config.scheduler_config.max_num_seqs, config.num_speculative_tokens
+        vocab_size = config.model_config.get_vocab_size()
+        self.cache = DraftLogitsCache(
+            *shape, vocab_size, dtype=torch.float32, fill=0.0, device=device
+        )
+
+    def update(self, served: Served | None, batch: InputBatch, tokens: Tensor) -> None:
+        host = np.zeros((*tokens.shape, 2, RATIO_SUPPORT), dtype=np.float32)
+        host[..., 0, :] = -1
+        if served:
+            rows, drafts, counts = served
+            for row, path, count in zip(rows, drafts.paths, counts, strict=True):
+                for depth, node in enumerate(path[:count]):
+                    host[row, depth] = node.support
+        ids, logits = _shared(host, tokens.device).unbind(2)
+        ids = torch.where(ids < 0, tokens.clamp(min=0)[..., None], ids.long())
+        values, slots = self.cache.values, batch.idx_mapping.long()
+        depths = torch.arange(tokens.shape[1], device=tokens.device)
+        starts = (slots[:, None] * len(depths) + depths) * values.shape[2]
+        values.index_fill_(0, slots, -torch.inf)
+        # An id may be repeated, as padding.
+        places = (starts[..., None] + ids).flatten()
+        values.view(-1).scatter_reduce_(0, places, logits.flatten(), "amax")
+
+
+def _shared(host: np.ndarray, device: torch.device) -> Tensor:
+    return get_tp_group().broadcast(async_tensor_h2d(host, device=device))

@@ -1,20 +1,22 @@
 """What SSD adds to the engine's scheduler, be it vLLM's or the user's own."""
 
 import hashlib
-import time
-from collections import deque
 from pkgutil import resolve_name
 from typing import Any
 
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.scheduler import (
+    DraftTokenIds,
     DynamicLength,
     ModelRunnerOutput,
     SchedulerOutput,
+    feedback_in,
     vllms_scheduler,
 )
-from vllm_ssd.policy.back_off import BackOff
+from vllm_ssd.policy.width import Wish
+
+_FIRST_BATCH = 8  # Until the worker has spoken, K is taken to suit this many requests.
 
 
 def make_scheduler(vllm_config: VllmConfig, **kwargs: Any) -> Any:
@@ -27,8 +29,14 @@ def scheduler_class(config: VllmConfig) -> type:
     base = spec.ssd_users_scheduler or vllms_scheduler(config)
     if isinstance(base, str):
         base = resolve_name(base)
-    backs_off = spec.speculator_config.draft_lengths(config)
-    ours = (ScopesPrefixes, BacksOff) if backs_off else (ScopesPrefixes,)
+    ours: list[type] = [ScopesPrefixes]
+    if spec.speculator_config.trims(config):
+        ours.append(TrimsDrafts)
+    if spec.speculator_config.draft_lengths(config):
+        ours.append(SteersWidth)
+    in_one_thread = config.parallel_config.distributed_executor_backend == "uni"
+    if in_one_thread and config.scheduler_config.async_scheduling:
+        ours.append(ReturnsTokensAtOnce)
     return type(base.__name__, (*ours, base), {"__module__": __name__})
 
 
@@ -53,58 +61,75 @@ class ScopesPrefixes:
         return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
 
 
-class BacksOff(DynamicLength):
-    """Lets `BackOff` set the draft length, which only the scheduler can change."""
+class TrimsDrafts:
+    """Under synchronous scheduling, gives each request just the rows it was served."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._in_flight: deque[tuple[SchedulerOutput, float]] = deque()
-        self._last_ended = 0.0
-        # Pipeline stages take turns at this many batches, each with its own length.
-        stages = self.parallel_config.pipeline_parallel_size
-        self._lengths = deque([-1] * stages, maxlen=stages)
-
-    def build_dynamic_sd_lookup(self) -> BackOff:
-        self._back_off = BackOff(self.num_spec_tokens)
-        return self._back_off
-
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        output = super().schedule(*args, **kwargs)
-        self._in_flight.append((output, time.perf_counter()))
-        return output
+    requests: dict[str, Any]
 
     def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+        self, step: SchedulerOutput, output: ModelRunnerOutput
     ) -> Any:
-        while self._in_flight:
-            step, began = self._in_flight.popleft()
-            if step is scheduler_output:
-                now = time.perf_counter()
-                # Under async scheduling, a step is scheduled while the last one runs.
-                seconds, self._last_ended = now - max(began, self._last_ended), now
-                if step.total_num_scheduled_tokens:
-                    self._observe(step, model_runner_output.sampled_token_ids, seconds)
-                break
-        return super().update_from_output(scheduler_output, model_runner_output)
+        rows = wish.rows if (wish := feedback_in(output)) else {}
+        for name in step.num_scheduled_tokens:
+            if request := self.requests.get(name):
+                request.ssd_rows = rows.get(name, 0)
+        return super().update_from_output(step, output)  # type: ignore[misc]
 
-    def _observe(
-        self, step: SchedulerOutput, sampled: list[list[int]], seconds: float
-    ) -> None:
-        self._back_off.observe_step(step.total_num_scheduled_tokens, seconds)
-        length = step.num_spec_tokens_to_schedule
-        drafts = step.scheduled_spec_decode_tokens
-        counts = {name: len(drafts.get(name, ())) for name in step.num_scheduled_tokens}
-        steady = all(
-            rows == counts[name] + 1
-            # A grammar cuts drafts short, whatever the length.
-            and (counts[name] == length or self._has_grammar(name))
-            for name, rows in step.num_scheduled_tokens.items()
-        )
-        if steady and self._lengths[0] == length and sampled and all(sampled):
-            accepted = [min(len(tokens) - 1, length) for tokens in sampled]
-            self._back_off.observe_round(length, accepted, seconds)
-        self._lengths.append(length if steady else -1)
+    def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
+        trimmed = [
+            tokens[: getattr(self.requests.get(name), "ssd_rows", 0)]
+            for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True)
+        ]
+        drafts = DraftTokenIds(drafts.req_ids, trimmed)
+        super().update_draft_token_ids(drafts)  # type: ignore[misc]
 
-    def _has_grammar(self, request_id: str) -> bool:
-        request = self.requests.get(request_id)
-        return bool(request and request.use_structured_output)
+
+class _Widths:
+    """What vLLM indexes by batch size for each step's width."""
+
+    def __init__(self, width: int, trims: bool) -> None:
+        self.wish, self._trims = Wish(width, _FIRST_BATCH, {}), trims
+
+    def __getitem__(self, batch: int) -> int:
+        return self.wish.width if self._trims else self.wish.width_for(batch)
+
+
+class SteersWidth(DynamicLength):
+    """Gives the batch the width that the worker's rule last asked for."""
+
+    def build_dynamic_sd_lookup(self) -> _Widths:
+        trims = isinstance(self, TrimsDrafts)
+        self._widths = _Widths(self.vllm_config.num_speculative_tokens, trims)
+        return self._widths
+
+    def update_from_output(
+        self, step: SchedulerOutput, output: ModelRunnerOutput
+    ) -> Any:
+        self._widths.wish = feedback_in(output) or self._widths.wish
+        return super().update_from_output(step, output)  # type: ignore[misc]
+
+
+class ReturnsTokensAtOnce:
+    """For async scheduling with the worker in the engine's own thread.
+
+    A step that drafts has ended by the time the worker returns. Were the next step
+    begun first, its tokens would be held back until that one had ended too.
+    """
+
+    _ended: SchedulerOutput | None = None
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        step = super().schedule(*args, **kwargs)  # type: ignore[misc]
+        drafts = step.num_spec_tokens_to_schedule or step.scheduled_spec_decode_tokens
+        self._ended = step if drafts and step.total_num_scheduled_tokens else None
+        return step
+
+    def should_schedule(self) -> bool:
+        return self._ended is None and super().should_schedule()  # type: ignore[misc]
+
+    def update_from_output(
+        self, step: SchedulerOutput, output: ModelRunnerOutput
+    ) -> Any:
+        if step is self._ended:
+            self._ended = None
+        return super().update_from_output(step, output)  # type: ignore[misc]

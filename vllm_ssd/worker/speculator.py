@@ -14,18 +14,22 @@ from vllm_ssd.compat.runner import (
     NewRequestData,
     RequestState,
     get_tp_group,
-    is_warm_up,
+    send_feedback,
 )
 from vllm_ssd.compat.sampler import choose_verifier_with
 from vllm_ssd.link.client import DrafterClient
-from vllm_ssd.link.messages import Sampling
+from vllm_ssd.link.counters import Counters
+from vllm_ssd.link.proposer import Proposer
 from vllm_ssd.link.supervisor import Supervisor
 from vllm_ssd.options import Options
+from vllm_ssd.policy.matches import Matches
+from vllm_ssd.policy.width import Wish
 from vllm_ssd.trace import Trace
 from vllm_ssd.worker import checks, launch, verifier
 from vllm_ssd.worker.cores import TargetCores
-from vllm_ssd.worker.look_up import HostLookUp, make_look_up
-from vllm_ssd.worker.notes import Notes, note_words
+from vllm_ssd.worker.look_up import LookUp
+from vllm_ssd.worker.metrics import PeriodicLog
+from vllm_ssd.worker.notes import Confidences, Distributions, Served
 from vllm_ssd.worker.placement import place
 
 logger = logging.getLogger("vllm.ssd")
@@ -37,24 +41,29 @@ class SSDSpeculator(BaseSpeculator):
     ) -> None:
         checks.check_engine(vllm_config)
         choose_verifier_with(verifier.verifier_class)
+        send_feedback()
         spec = vllm_config.speculative_config
         options = Options.parse(spec.speculator_options)
         self.rejection_sampler_cls = verifier.verifier_class(spec)
-        self._notes = None
-        if words := note_words(vllm_config, options):
-            self._notes = Notes(vllm_config, words, device)
-            self.draft_logits = self._notes.draft_logits
-            self.draft_token_confidence_probs = self._notes.confidences
+        self._notes: Confidences | Distributions | None = None
+        if options.verify == "ratio":
+            self._notes = Distributions(vllm_config, device)
+            self.draft_logits = self._notes.cache
+        elif spec.enable_adaptive_verification:
+            self._notes = Confidences(vllm_config, device)
+            self.draft_token_confidence_probs = self._notes.values
         self.enable_adaptive_verification = spec.enable_adaptive_verification
-        self._states, self._serving = req_states, False
-        self._draft_len: int = vllm_config.num_speculative_tokens
+        self._width: int = vllm_config.num_speculative_tokens
+        self._trims = spec.speculator_config.trims(vllm_config)
+        self._serving = self._has_served = False
+        self._wish: Wish | None = None
         self._placement = place(
             options.draft_device, launch.describe_host(vllm_config, device)
         )
         ranks = vllm_config.parallel_config.local_world_size
         self._cores = TargetCores(self._placement, ranks, options.borrow_cores)
         self._restore_cores = weakref.finalize(self, self._cores.restore)
-        self._link: HostLookUp | None = None
+        self._link: LookUp | None = None
         if get_tp_group().rank_in_group != 0:
             return  # The first rank owns the drafter, and broadcasts its drafts.
 
@@ -63,8 +72,13 @@ class SSDSpeculator(BaseSpeculator):
         self._supervisor = Supervisor(load, env, self._placement.cores)
         self._close = weakref.finalize(self, self._supervisor.close)
         self._trace, self._verifying = Trace("target"), False
-        client = DrafterClient(self._supervisor, options, load.vocab_size, self._trace)
-        self._link = make_look_up(client, req_states, device)
+        self._client = DrafterClient(
+            self._supervisor, load.vocab_size, options.verify == "ratio"
+        )
+        setting = launch.rule_setting(vllm_config, options, self._placement)
+        matches = Matches(load.num_slots, load.vocab_size)
+        proposer = Proposer(self._client, options, setting, matches, self._trace)
+        self._link, self._log = LookUp(proposer, req_states, device), PeriodicLog()
         if self._placement.shares_gpu:
             logger.warning(
                 "The SSD drafter does not have %s to itself. Unless CUDA MPS is on, "
@@ -83,35 +97,27 @@ class SSDSpeculator(BaseSpeculator):
                 self._placement,
                 drafter.ready.memory,
             )
-            self._cores.borrow_when(self._link.client.drafter_is_idle)
+            self._cores.borrow_when(self._client.is_idle)
         self._cores.borrow(False)
 
     def capture(self) -> None:
         pass
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if not (self._serving or is_warm_up(new_req_data)):
-            self._serving = True
+        # vLLM's warm-up requests do not come from the scheduler, which stamps this.
+        # On CUDA some follow `reset_state`, and nothing trims their drafts.
+        self._serving = hasattr(new_req_data, "ssd_scope")
+        if self._serving and not self._has_served:
+            self._has_served = True
             self.reset_state()
         self._cores.borrow(True)  # A prompt costs the target far more than the draft.
-        if self._link and (params := new_req_data.sampling_params):
-            sampling = Sampling(
-                float(params.temperature),
-                None if params.seed is None else int(params.seed),
-                int(params.top_k) if 0 < params.top_k < self._states.vocab_size else 0,
-                float(params.top_p),
-                float(params.min_p),
-            )
-            # vLLM's warm-up requests do not come from the scheduler, which stamps this.
-            scope = getattr(new_req_data, "ssd_scope", b"")
-            self._link.add(req_index, new_req_data.prefill_token_ids, sampling, scope)
+        if self._link and new_req_data.sampling_params:
+            self._link.add(req_index, new_req_data)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self._link:
-            running = self._states.req_id_to_index.items()
-            slots = {slot for req_id, slot in running if req_id not in finished_req_ids}
-            self._link.keep_only(slots)
-            if not slots:
+            self._link.finish(finished_req_ids)
+            if not self._link.proposer.requests:
                 self._end_verification()
 
     def propose(
@@ -133,50 +139,74 @@ class SSDSpeculator(BaseSpeculator):
         **unused: Any,
     ) -> Tensor:
         """[requests, K]: each request's draft, then filler."""
-        # Filler must be a valid id: -1 would crash the target's embedding.
-        last = last_sampled[input_batch.idx_mapping]
-        if dummy_run:
-            return last.repeat(1, self._draft_len)
-        self._cores.borrow(False)
-        if self._link is None:
-            drafts = last.new_empty(input_batch.num_reqs, self._draft_len)
-        else:
-            self._end_verification()
-            # Preemption calls no hook: the request is just gone from its slot.
-            self._link.keep_only(self._states.index_to_req_id.keys())
-            wanted = (
-                self._draft_len
-                if num_speculative_tokens is None
-                else num_speculative_tokens
-            )
-            drafts = self._link.drafts(input_batch, num_sampled, last, seeds, wanted)
-            self._trace.begin("verify", requests=input_batch.num_reqs)
-            self._verifying = True
-        if self._notes and num_speculative_tokens != 0:
-            self._notes.update(self._link.client if self._link else None, input_batch)
-        prefilled = (
-            input_batch.num_computed_prefill_tokens_np
-            + input_batch.num_scheduled_tokens
+        batch, last = input_batch, last_sampled[input_batch.idx_mapping]
+        width = (
+            self._width if num_speculative_tokens is None else num_speculative_tokens
         )
-        self._cores.borrow(bool((prefilled < input_batch.prefill_len_np).any()))
-        return get_tp_group().broadcast(drafts)
+        if dummy_run:
+            return last.repeat(1, self._width)
+        if not width and batch.num_draft_tokens_per_req is None:
+            self._rest(batch)
+            return last.repeat(1, self._width)
+
+        self._cores.borrow(False)
+        served, tokens = None, last.new_empty(batch.num_reqs, self._width)
+        if self._link:
+            self._end_verification()
+            served = self._link.serve(batch, num_sampled, seeds, width)
+            tokens = self._link.tokens(served, batch.num_reqs)
+            self._begin_step(batch, served)
+        tokens = get_tp_group().broadcast(tokens)
+        if not (self._trims and self._serving):
+            # Filler must be a valid id: -1 would crash the target's embedding.
+            tokens = torch.where(tokens < 0, last, tokens)
+        if self._notes and width:
+            self._notes.update(served, batch, tokens)
+        prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+        self._cores.borrow(bool((prefilled < batch.prefill_len_np).any()))
+        return tokens
+
+    def feedback(self) -> Wish | None:
+        """What the scheduler gets with this step's output."""
+        return self._wish
 
     def stats(self) -> dict[str, Any] | None:
         own_gpu = self._placement.gpu is not None and not self._placement.shares_gpu
         placed = {"drafter_gpus": int(own_gpu)}
-        return self._link.stats() | placed if self._link else None
+        return self._client.stats() | placed if self._link else None
 
     def reset_state(self) -> None:
         """vLLM's warm-up requests are over, and do not count."""
         if self._link:
-            self._link.reset()
+            self._link.proposer.reset()
+            self._client.counters, self._log = Counters(), PeriodicLog()
 
     def shutdown(self) -> None:
         if self._link:
             self._close()
-            self._link.close()
+            self._client.listen()  # It finds the drafter gone, and closes the link.
         self._restore_cores()
         super().shutdown()
+
+    def _rest(self, batch: InputBatch) -> None:
+        """No sync and no work for each request, so that it costs what plain does."""
+        self._cores.borrow(True)
+        if self._link:
+            self._end_verification()
+            self._link.proposer.rest(batch.num_tokens * (not batch.has_prefill))
+            self._begin_step(batch, None)
+
+    def _begin_step(self, batch: InputBatch, served: Served | None) -> None:
+        assert self._link
+        rows = {}
+        if served and self._trims:
+            pairs = zip(served.rows.tolist(), served.counts.tolist(), strict=True)
+            rows = {batch.req_ids[row]: count for row, count in pairs}
+        width = self._link.proposer.rule.width(batch.num_reqs)
+        self._wish = Wish(width, batch.num_reqs, rows)
+        self._log.maybe_write(self._client.stats)
+        self._trace.begin("verify", requests=batch.num_reqs)
+        self._verifying = True
 
     def _end_verification(self) -> None:
         if self._verifying:

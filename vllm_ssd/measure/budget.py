@@ -1,4 +1,4 @@
-"""How many branches a request gets when `budget` is "auto"."""
+"""How many outcomes `plan` takes a request to have drafts for, at `budget: "auto"`."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ MAX_AUTO_BUDGET = 32
 # enough to repay its cost: about a hundredth of a miss's.
 _GPU_BRANCHES, _CPU_BRANCHES = 256, 8
 _CPU_MIN_PROBABILITY = 0.01
-_GPU_BUDGETS = (MAX_AUTO_BUDGET, 8, 2)  # Few, since each needs its own CUDA graphs.
+_GPU_BUDGETS = (MAX_AUTO_BUDGET, 8, 2)
 
 
 class Budget(NamedTuple):

@@ -1,19 +1,18 @@
-"""`branch_attention` in Triton.
+"""`tree_attention` in Triton.
 
-The first kernel cuts a request's context into splits, and attends to each with all the
-branches and grouped heads as one matrix. The second adds a branch's own few tokens and
-merges the splits. The grids depend on shapes alone, so a CUDA graph can hold them.
+The first kernel cuts a request's context into splits, and attends to each with a group
+of rows and their grouped heads as one matrix. The second adds a row's own few tokens
+and merges the splits. The grids depend on shapes alone, so a CUDA graph can hold them.
 """
 
 import math
-from itertools import pairwise
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ssd_kernels.branch_attention import BranchLayout
+from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout
 
 _BLOCK_KEYS = 64
 # Contexts are split until there are about this many programs: two for each of an
@@ -27,11 +26,12 @@ def shared_context_kernel(
     query: tl.tensor,
     cache: tl.tensor,
     block_table: tl.tensor,
-    row_starts: tl.tensor,
+    group_starts: tl.tensor,
+    group_owners: tl.tensor,
     shared_len: tl.tensor,
     own_len: tl.tensor,
-    partials: tl.tensor,  # [branches, heads, SPLITS, SIZE], each normalised
-    log_totals: tl.tensor,  # [branches, heads, SPLITS], in base 2
+    partials: tl.tensor,  # [rows, heads, SPLITS, SIZE], each normalised
+    log_totals: tl.tensor,  # [rows, heads, SPLITS], in base 2
     scale: tl.tensor,
     window: tl.tensor,
     query_stride: tl.tensor,
@@ -48,14 +48,14 @@ def shared_context_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    request, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     kv_head, split = tl.program_id(1), tl.program_id(2)
-    pairs = tile * BLOCK_PAIRS + tl.arange(
-        0, BLOCK_PAIRS
-    )  # (branch, head in its group)
-    rows = tl.load(row_starts + request) + pairs // GROUP
+    request = tl.load(group_owners + group)
+    # A pair is a row and one of the heads that share this head's keys.
+    pairs = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    rows = tl.load(group_starts + group) + pairs // GROUP
     heads, dims = kv_head * GROUP + pairs % GROUP, tl.arange(0, SIZE)
-    live = rows < tl.load(row_starts + request + 1)
+    live = rows < tl.load(group_starts + group + 1)
     ends = tl.load(shared_len + rows, mask=live, other=0).to(tl.int32)
     starts = ends + tl.load(own_len + rows, mask=live, other=0).to(tl.int32) - window
     q_at = rows[:, None] * query_stride + heads[:, None] * SIZE + dims[None, :]
@@ -144,31 +144,32 @@ def merge_own_kernel(
     tl.store(output + row * output_stride + head * SIZE + dims, out)
 
 
-def branch_attention_triton(
+def tree_attention_triton(
     query: Tensor,
     cache: Tensor,
-    layout: BranchLayout,
+    layout: TreeLayout,
     scale: float,
     window: int | None,
     output: Tensor,
 ) -> None:
-    branches, heads, size = query.shape
+    rows, heads, size = query.shape
     _, kv_heads, page, _ = cache.shape
     assert (
         query.stride()[1:] == output.stride()[1:] == (size, 1) and cache.stride(3) == 1
     )
-    group, requests = heads // kv_heads, len(layout.context_lens)
-    pairs = group * max(end - start for start, end in pairwise(layout.rows))
+    group, groups = heads // kv_heads, len(layout.group_owners)
+    pairs = group * min(rows, GROUP_ROWS)
     block_pairs = min(64, max(16, triton.next_power_of_2(pairs)))
     tiles = triton.cdiv(pairs, block_pairs)
+    # Most groups are empty when there are few requests, and only the others count.
     splits = min(
         _MAX_SPLITS,
-        triton.cdiv(_PROGRAMS, requests * tiles * kv_heads),
-        triton.cdiv(max(1, *layout.context_lens), _BLOCK_KEYS),
+        triton.cdiv(_PROGRAMS, triton.cdiv(rows, GROUP_ROWS) * tiles * kv_heads),
+        triton.cdiv(layout.block_table.shape[1] * page, _BLOCK_KEYS),
     )
     splits = triton.next_power_of_2(splits)
-    partials = query.new_empty(branches, heads, splits, size, dtype=torch.float32)
-    log_totals = partials.new_empty(branches, heads, splits)
+    partials = query.new_empty(rows, heads, splits, size, dtype=torch.float32)
+    log_totals = partials.new_empty(rows, heads, splits)
     scalars = scale * math.log2(math.e), window or 2**30
     constants = {
         "HEADS": heads,
@@ -177,8 +178,8 @@ def branch_attention_triton(
         "PAGE": page,
         "SPLITS": splits,
     }
-    shared_context_kernel[(requests * tiles, kv_heads, splits)](
-        *(query, cache, layout.block_table, layout.row_starts),
+    shared_context_kernel[(groups * tiles, kv_heads, splits)](
+        *(query, cache, layout.block_table, layout.group_starts, layout.group_owners),
         *(layout.shared_len, layout.own_len, partials, log_totals, *scalars),
         *(query.stride(0), layout.block_table.stride(0), *cache.stride()[:3], tiles),
         **constants,
@@ -186,7 +187,7 @@ def branch_attention_triton(
         BLOCK_KEYS=_BLOCK_KEYS,
         num_stages=2,
     )
-    merge_own_kernel[(branches, heads)](
+    merge_own_kernel[(rows, heads)](
         *(query, cache, layout.own_slots, layout.own_len, partials, log_totals, output),
         *(*scalars, query.stride(0), output.stride(0), layout.own_slots.stride(0)),
         *cache.stride()[:3],

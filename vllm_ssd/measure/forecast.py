@@ -4,7 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_ssd.policy.cost import Round
+from vllm_ssd.measure.cost import Round
 
 # Greedy best-first missed at about budget ** -this in replays of SmolLM2, from 8 to 48.
 MISS_EXPONENT = 0.75

@@ -1,6 +1,5 @@
-"""What a round is worth, and how long it takes. See docs/algorithm.md."""
+"""What a round is worth, and how long it takes. See docs/planning.md."""
 
-import math
 from typing import NamedTuple
 
 
@@ -28,16 +27,3 @@ class Round(NamedTuple):
         all_hit = self.hit_rate**batch
         on_hits, on_a_miss = max(1.0, self.table_time), 1 + self.fallback_time
         return self.tokens / (all_hit * on_hits + (1 - all_hit) * on_a_miss)
-
-
-def critical_batch_size(instant: Round, wait_time: float) -> float:
-    """Below this, a miss does better to wait for its draft than to take `instant`'s.
-
-    It holds while the table is ready in time.
-    """
-    gain = instant.tokens_on_a_hit / instant.tokens - 1
-    if gain >= wait_time or instant.hit_rate >= 1:
-        return math.inf
-    if gain <= 0 or instant.hit_rate <= 0:
-        return 0.0
-    return math.log(1 - gain / wait_time) / math.log(instant.hit_rate)

@@ -1,0 +1,110 @@
+"""The drafter's work outside the model: its time for a pass, and its memory.
+
+The loop, the tree, the pass's inputs and the socket are real. The model is replaced by
+ready-made scores, and the worker by one that follows the likeliest path.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.drafter.model import DraftModel
+from vllm_ssd.link.channel import Channel, Listener
+from vllm_ssd.link.client import DrafterClient, Request
+from vllm_ssd.link.messages import Load, Ready, Sampling
+from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.link.supervisor import Connection
+from vllm_ssd.options import Options
+from vllm_ssd.policy.matches import Matches
+from vllm_ssd.policy.rule import Setting
+from vllm_ssd.policy.terms import CHILDREN
+from vllm_ssd.trace import Trace
+
+_K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
+
+
+class Rig:
+    def __init__(self, folder: str, requests: int, nodes: int) -> None:
+        options = {"budget": nodes // requests, "fallback": "skip"}
+        load = Load({}, options, 64, _K, None, _VOCAB, False, True)
+        engine: Any = SimpleNamespace(
+            **{"max_tokens": 512, "num_blocks": 8192, "max_len": 16_384},
+            **{"has_tree_attention": True, "wants_graphs": False, "copy_slots": None},
+            device=torch.device("cpu"),
+        )
+        model, self._rng = DraftModel(load, engine), np.random.default_rng(0)
+        model._graphs.run = self._scores  # type: ignore[method-assign,assignment]
+        self.in_model, self.nodes = 0.0, 0
+        self.listener = Listener(f"ipc://{folder}/{requests}-{nodes}")
+        self.channel = Channel(f"ipc://{folder}/{requests}-{nodes}")
+        self.drafter = Drafter(load, model, self.listener)
+        connection = Connection(0, self.channel, Ready("", 0.0, 512))
+        supervisor: Any = SimpleNamespace(connection=connection)
+        self.proposer = Proposer(
+            DrafterClient(supervisor, _VOCAB, False),
+            Options.parse(options),
+            Setting(_K, True, 0.0, True, 192, 192),
+            Matches(requests, _VOCAB),
+            Trace("target"),
+        )
+        for slot in range(requests):
+            prompt = self._rng.integers(_VOCAB, size=_PROMPT).tolist()
+            self.proposer.add(slot, Request(prompt, Sampling()))
+
+    def round(self) -> list[tuple[int, float]]:
+        """Gives the nodes and the host's seconds of each pass."""
+        batch, passes = [], []
+        for slot, request in self.proposer.requests.items():
+            tokens = request.served[: self._rng.geometric(0.3)] or [7]
+            batch.append(Verified(slot, tokens, len(tokens) - 1, _K, 0))
+        self.proposer.propose(batch, _K, 1)
+        while self.drafter.seen.total() < self.channel.sent:
+            self.drafter.follow(self.listener.receive(1))
+        for _ in range(_PASSES):
+            began, self.in_model, self.nodes = time.perf_counter(), 0.0, 0
+            self.drafter.work()
+            passes.append((self.nodes, time.perf_counter() - began - self.in_model))
+        time.sleep(0.002)  # For the socket's thread.
+        return passes
+
+    def _scores(self, function: Any, settings: Any, arrays: Any) -> torch.Tensor:
+        began, self.nodes = time.perf_counter(), arrays[-1].shape[1]
+        tokens = self._rng.integers(_VOCAB, size=(self.nodes, CHILDREN))
+        probs = -np.sort(-self._rng.dirichlet([0.1] * CHILDREN, self.nodes))
+        scores = torch.from_numpy(np.hstack((tokens, probs))).float()
+        self.in_model = time.perf_counter() - began
+        return scores
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for requests, nodes in ((1, 32), (64, 256)):
+            rig = Rig(folder, requests, nodes)
+            passes = [one for _ in range(100) for one in rig.round()]
+            median = statistics.median(s for count, s in passes if count == nodes)
+            print(f"{nodes} nodes over {requests} request(s): {1000 * median:.2f} ms")
+        rig, process = Rig(folder, 1, 16), psutil.Process()
+        for length in range(2000, 8001, 2000):
+            while len(rig.proposer.requests[0].tokens) < length:
+                rig.round()
+            held = (
+                rig.drafter.grower.forest.nodes_of([0]),
+                rig.proposer.requests[0].tree,
+            )
+            print(
+                f"At {length} tokens: {process.memory_info().rss / 2**20:.1f} MiB, "
+                f"{len(held[0])} nodes read, {len(held[1].nodes)} in the worker"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""CUDA graphs for a machine with no GPU.
+
+As on a GPU, a capture may not read a tensor on the host, and a replay runs the same
+operators on the same memory with no Python between them.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from support.no_reads import no_host_reads
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        from vllm import forward_context
+
+        result = operator(*args, **kwargs or {})
+        # An attention kernel gets its pointers from this while it is captured.
+        context = forward_context._forward_context
+        self.calls.append((operator, args, kwargs or {}, context, result))
+        return result
+
+    def replay(self):
+        from vllm.forward_context import override_forward_context
+
+        for operator, args, kwargs, context, result in self.calls:
+            with override_forward_context(context):
+                fresh = operator(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@contextmanager
+def _capture(graph, pool):
+    with graph, no_host_reads():
+        yield
+
+
+def install():
+    from vllm_ssd_kernels import noised_topk
+
+    # A CPU's cache of noise rows is keyed by value; a GPU has the kernel instead.
+    noised_topk._add_cached_noise = noised_topk._add_noise
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
+    torch.cuda.graph_pool_handle = object

@@ -1,0 +1,113 @@
+"""The rule against the best fixed setting, through phases of simulated time."""
+
+import pytest
+from support.simulation import HOPELESS, Machine, Phase, Simulation, text
+
+from vllm_ssd.policy import chances, keys, matches, tree, worth
+from vllm_ssd.policy.grower import rehearse
+
+MACHINES = {
+    "a spare GPU, async": Machine(200, 0.1, share=0.0, trims=False),
+    "a shared GPU, async": Machine(200, 0.1, share=1.0, trims=False),
+    "shared cores": Machine(20, 0.08, share=0.3, trims=True),
+}
+PHASES = {
+    "a busy machine": Phase((1,), target=2, drafter=20),
+    "free again": Phase((1,)),
+    "slow and hopeless": Phase((HOPELESS,), target=3, drafter=3),
+    "a good request": Phase((2,)),
+    "a burst": Phase(tuple(range(2, 50))),
+    "good and hopeless": Phase((2, 3, HOPELESS + 1, HOPELESS + 2)),
+    "a dead drafter": Phase((2,), dead=True),
+    "back again": Phase((2,)),
+}
+FIXED = [("wait", 1), ("wait", 3), ("wait", 7), ("skip", 3), ("skip", 7)]
+RECOVERY_STEPS, TOKENS = 50, 400
+
+
+def speed(simulation):
+    tokens = seconds = steps = 0
+    while tokens < TOKENS or steps < 10:
+        began = simulation.now
+        tokens, steps = tokens + simulation.step(), steps + 1
+        seconds += (simulation.now - began) / simulation.drift
+    return tokens / seconds
+
+
+def serial_speed(machine, phase, lengths, width):
+    """Stock speculation, with no noise in its times. Width 0 is plain decoding."""
+    lengths, start, batch, steps = dict(lengths), sum(lengths.values()), len(lengths), 0
+    while sum(lengths.values()) - start < TOKENS or steps < 10:
+        for seed, length in lengths.items():
+            truth, guesses, _ = text(seed)
+            right = guesses[length - 1 :][:width, 0] == truth[length:][:width]
+            lengths[seed] += 1 + right.cumprod().sum()
+        steps += 1
+    passes = width * machine.pass_seconds * (1 + batch / machine.knee) * phase.drafter
+    verifying = (1 + batch * (width + 1) / machine.knee) * phase.target
+    return (sum(lengths.values()) - start) / steps / (passes + verifying)
+
+
+def best_fixed_speed(patch, machine, phase, lengths):
+    """On the same text."""
+    speeds = []
+    for fallback, width in [] if phase.dead or HOPELESS in lengths else FIXED:
+        fixed = Simulation(patch, machine, width, fallback=fallback)
+        fixed.enter(phase, lengths)
+        fixed.step()
+        while not fixed.client.is_idle():
+            fixed.client.listen(1.0)
+        speeds.append(speed(fixed))
+    widths = (0,) if phase.dead else (0, 1, 2, 3, 5, 7)
+    return max(speeds + [serial_speed(machine, phase, lengths, k) for k in widths])
+
+
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+def test_it_is_near_the_best_fixed_setting_within_50_steps(machine, monkeypatch):
+    simulation, found = Simulation(monkeypatch, machine), {}
+    for name, phase in PHASES.items():
+        simulation.enter(phase)
+        for _ in range(RECOVERY_STEPS):
+            simulation.step()
+        found[name] = simulation.lengths(), speed(simulation)
+    ratios = {
+        name: ours / best_fixed_speed(monkeypatch, machine, PHASES[name], lengths)
+        for name, (lengths, ours) in found.items()
+    }
+    print({name: round(float(ratio), 2) for name, ratio in ratios.items()})
+    assert min(ratios.values()) > 0.95
+
+
+def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does(monkeypatch):
+    simulation, rows = Simulation(monkeypatch, MACHINES["shared cores"]), [0, 0]
+    simulation.enter(Phase((1, HOPELESS)))
+    for _ in range(200):
+        simulation.step()
+        for slot, request in simulation.proposer.requests.items():
+            rows[slot] += len(request.served)
+    assert rows[0] > 300 and rows[1] < 40
+
+
+def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypatch):
+    simulation = Simulation(monkeypatch, MACHINES["shared cores"], overlap=False)
+    simulation.enter(Phase((1,)))
+    for _ in range(5):
+        simulation.step()
+    simulation.client.counters = counters = type(simulation.client.counters)()
+    assert sum(simulation.step() for _ in range(100)) > 200
+    assert 0 < counters.drafter_round_seconds <= counters.wait_seconds + 1e-6
+
+
+def test_nothing_is_compiled_once_requests_run(monkeypatch):
+    def signatures():
+        modules = (chances, keys, matches, tree, worth)
+        found = [one for module in modules for one in vars(module).values()]
+        return [list(one.signatures) for one in found if hasattr(one, "signatures")]
+
+    rehearse()
+    before = signatures()
+    for options in ({}, {"fan_out": "geometric", "budget": 7, "staged": False}):
+        simulation = Simulation(monkeypatch, MACHINES["shared cores"], **options)
+        simulation.enter(Phase((1, 2)))
+        assert sum(simulation.step() for _ in range(20)) > 50
+    assert any(before) and signatures() == before

@@ -1,0 +1,227 @@
+"""The worker's half of the algorithm: outcomes in, drafts out."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from vllm_ssd.link.client import DrafterClient, Request
+from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
+from vllm_ssd.options import Options
+from vllm_ssd.policy.drafts import Drafts, make_drafts
+from vllm_ssd.policy.keys import key_step
+from vllm_ssd.policy.matches import TAIL, Found, Matches, tail_of
+from vllm_ssd.policy.rate import Trust
+from vllm_ssd.policy.rule import FixedRule, Rule, Setting
+from vllm_ssd.policy.terms import WAITING
+from vllm_ssd.trace import Trace
+
+
+class Verified(NamedTuple):
+    """What one step of the target did for one request."""
+
+    slot: int
+    tokens: list[int]  # All that were committed since the last that were given.
+    accepted: int
+    scheduled: int  # Draft positions that it verified, filler included.
+    seed: int
+
+
+class Proposer:
+    def __init__(
+        self,
+        client: DrafterClient,
+        options: Options,
+        setting: Setting,
+        matches: Matches,
+        trace: Trace,
+    ) -> None:
+        self.client, self._options, self._setting = client, options, setting
+        self._matches, self._trace = matches, trace
+        self._is_fixed = options.fallback != "auto"
+        self.requests: dict[int, Request] = {}  # By slot.
+        self.reset()
+        key_step(0, 0)  # This compiles it, which a request must not wait for.
+
+    def reset(self) -> None:
+        """Forget what was measured."""
+        waits = self._options.fallback == "wait"
+        setting = self._setting
+        self.rule = FixedRule(setting, waits) if self._is_fixed else Rule(setting)
+        self._served_at, self._width, self._rows = time.monotonic(), setting.width, 0
+        self._drafting: float | None = None  # Seconds, if the round is a fair sample.
+
+    def add(self, slot: int, request: Request) -> None:
+        self.remove(slot)
+        self.requests[slot] = request
+        self._matches.start(slot, request.tokens)
+        self.rule.arrive()
+        self.client.add(request, Trust().mean * bool(self._width))
+
+    def remove(self, slot: int) -> None:
+        if request := self.requests.pop(slot, None):
+            self.client.remove(request)
+
+    def propose(
+        self, batch: list[Verified], width: int, rows: int
+    ) -> tuple[Drafts, np.ndarray]:
+        """Each request's draft, and how many of its tokens the target should verify.
+
+        `rows` are those of the step that has just ended, or 0 if it held a prompt.
+        """
+        began = self._observe(batch, rows)
+        slots = np.array([one.slot for one in batch], dtype=np.int64)
+        requests = [self.requests[one.slot] for one in batch]
+        hits = self._move_roots(batch, requests)
+        trust = np.array([request.tree.trust.mean for request in requests])
+        self.rule.begin(len(batch), width)
+
+        drafts = self._drafts(slots, requests, width)
+        late = drafts.can_grow & (self._is_fixed | (drafts.read == 0))
+        deadline, may_wait = began + self._timeout(width), self.client.is_up
+        while may_wait and len(waiting := self._waiting(requests, drafts, trust)):
+            late[waiting] = True
+            may_wait = self._wait([requests[i] for i in waiting], width, deadline)
+            drafts = self._drafts(slots, requests, width)
+
+        served = self.rule.rows(drafts)
+        gains = self.rule.gains(trust) * bool(width)
+        terms = self.rule.terms(waiting=False)
+        self.client.step(requests, served.tolist(), gains.tolist(), width, terms)
+        for request, draft, count in zip(requests, drafts.tokens, served, strict=True):
+            request.served = draft[:count].tolist()
+        if width:
+            self._count(batch, hits, late.tolist())
+        self._end_round(requests, gains.tolist(), width, began)
+        return drafts, served
+
+    def rest(self, rows: int) -> None:
+        """A step at width 0, which may not have ended yet on the device."""
+        now, busy = self._busy_share()
+        # The time between two calls is that of this step or of the one before.
+        if rows and rows == self._rows:
+            self.rule.observe_step(rows, now - self._served_at, busy)
+        self._served_at, self._rows, self._width, self._drafting = now, rows, 0, None
+
+    def _observe(self, batch: list[Verified], rows: int) -> float:
+        """Teach the rule what the last round cost and gained. Gives the time."""
+        now, busy = self._busy_share()
+        if rows and not self._rows:
+            lost = self.rule.observe_step(rows, now - self._served_at, busy)
+            if self._drafting is not None and self._width:
+                accepted = [one.accepted for one in batch]
+                drafting = self._drafting + lost
+                self.rule.observe_round(accepted, rows, self._width, drafting)
+        return now
+
+    def _busy_share(self) -> tuple[float, float]:
+        """The time, and the share of the last step in which the drafter worked."""
+        now, is_idle = time.monotonic(), self.client.is_idle()
+        share = self._take_passes() / max(now - self._served_at, 1e-9)
+        return now, min(share, 1.0) if is_idle else 1.0
+
+    def _take_passes(self) -> float:
+        passes, self.client.passes = self.client.passes, []
+        for rows, seconds in passes[-2:]:  # A GPU makes many, and each costs time here.
+            self.rule.observe_pass(rows, seconds)
+        return sum(seconds for _, seconds in passes)
+
+    def _move_roots(self, batch: list[Verified], requests: list[Request]) -> list[bool]:
+        """Gives, for each outcome, whether the drafter had predicted it."""
+        counters, hits = self.client.counters, []
+        for one, request in zip(batch, requests, strict=True):
+            if drafted := min(len(request.served), one.scheduled):
+                counters.drafts += 1
+                counters.drafted_tokens += drafted
+                counters.accepted_tokens += min(one.accepted, drafted)
+            if request.sampling.seed != one.seed:
+                request.sampling = replace(request.sampling, seed=one.seed)
+            request.tokens += one.tokens
+            (tree := request.tree).move_root(one.tokens)
+            is_next = (request.number, tree.key) in self.client.reading
+            hits.append(is_next or tree.key in tree.nodes)
+        self._matches.extend([one.slot for one in batch], [one.tokens for one in batch])
+        return hits
+
+    def _drafts(self, slots: np.ndarray, requests: list[Request], width: int) -> Drafts:
+        options = self._options
+        walks = [request.tree.likeliest_path(width) for request in requests]
+        tails = [
+            tail_of(request.tokens[-TAIL:] + [node.token for node in path])
+            for request, (path, _) in zip(requests, walks, strict=True)
+        ]
+        found = self._matches.find(
+            slots, np.array(tails, np.int64).reshape(-1, TAIL), width
+        )
+        on_a_miss = {"ngram": True, "skip": False}.get(options.fallback)
+        wanted = [
+            options.uses_matches if path or on_a_miss is None else on_a_miss
+            for path, _ in walks
+        ]
+        found = Found(*found[:2], found.chances * np.array(wanted)[:, None])
+        threshold = options.draft_threshold
+        return make_drafts(walks, found, 0.0 if threshold == "auto" else threshold)
+
+    def _waiting(
+        self, requests: list[Request], drafts: Drafts, trust: np.ndarray
+    ) -> np.ndarray:
+        # The first token is not returned until the first draft is, so that is not due.
+        due = [one.started and self._is_followed(one) for one in requests]
+        drafts = drafts._replace(can_grow=drafts.can_grow & np.array(due, dtype=bool))
+        return self.rule.waits_for(drafts, trust)
+
+    def _wait(self, requests: list[Request], width: int, deadline: float) -> bool:
+        """Ask for one more pass. False if there is no use in asking again."""
+        began, count = time.monotonic(), len(requests)
+        terms = self.rule.terms(waiting=True)
+        self.client.step(requests, [WAITING] * count, [1.0] * count, width, terms)
+        with self._trace.span("wait", requests=count):
+            answered = self.client.wait_for_pass(deadline)
+        self.client.counters.wait_seconds += time.monotonic() - began
+        self._take_passes()
+        return answered
+
+    def _timeout(self, width: int) -> float:
+        given = self._options.timeout_ms
+        return self.client.patience(width) if given == "auto" else given / 1000
+
+    def _is_followed(self, request: Request) -> bool:
+        most = self.client.catch_up_tokens if self._is_fixed else SHORT_BACKLOG
+        return request.backlog <= most
+
+    def _count(self, batch: list[Verified], hits: list[bool], late: list[bool]) -> None:
+        counters = self.client.counters
+        for one, is_hit, is_late in zip(batch, hits, late, strict=True):
+            if not (request := self.requests[one.slot]).started:
+                continue
+            counters.lookups += 1
+            if is_hit:
+                counters.hits += 1
+                counters.late += is_late
+            elif not self.client.is_up:
+                counters.misses_drafter_down += 1
+            elif self._is_followed(request):
+                counters.misses_not_predicted += 1
+            else:
+                counters.misses_not_followed += 1
+            self._trace.mark(
+                "miss" if not is_hit else "late hit" if is_late else "hit",
+                accepted=one.accepted,
+                of=one.scheduled,
+                served=len(request.served),
+            )
+
+    def _end_round(
+        self, requests: list[Request], gains: list[float], width: int, began: float
+    ) -> None:
+        self._served_at, self._width, self._rows = time.monotonic(), width, 0
+        # A round in which most requests were catching up says little about drafting.
+        catching_up = sum(
+            not one.started or (gain > 0 and SHORT_BACKLOG < one.backlog < NEVER)
+            for one, gain in zip(requests, gains, strict=True)
+        )
+        is_fair = 2 * catching_up < len(requests) or not self.client.is_up
+        self._drafting = self._served_at - began if is_fair else None
+        for request in requests:
+            request.started = True

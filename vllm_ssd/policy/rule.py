@@ -1,0 +1,182 @@
+"""One rule for every choice: do it if its tokens a second beat the batch's rate.
+
+A row to verify, a pass to wait for and a pass on the target's own hardware each take
+time and add expected tokens. The times come from two measured curves.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_ssd.policy.curve import Curve
+from vllm_ssd.policy.drafts import Drafts
+from vllm_ssd.policy.rate import Rate
+from vllm_ssd.policy.terms import Terms
+from vllm_ssd.policy.width import Width
+
+# After this many steps with no pass, a pass is thought quicker with each further step.
+# A drafter that was once slow is then left to catch up, and so is timed again.
+_QUIET_STEPS, _QUICKER = 16, 0.9
+_MEMORY = 16  # In steps.
+_LEAST_SHARE = 0.05
+
+
+class Setting(NamedTuple):
+    width: int  # K
+    trims: bool  # Each request has as many rows as it is served, so none is filler.
+    share: float  # Of a pass's time, what a verification is first thought to lose.
+    overlap: bool
+    # The rows at which a step or a pass is first thought twice as long as with one.
+    target_knee: float
+    drafter_knee: float
+    ratio: bool = False
+
+
+class Rule:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        # The ratio test is biased if a token's row depends on that token, as it would
+        # in a choice among all rows at once.
+        self._chooses_rows = setting.trims and not setting.ratio
+        # On one device the two take turns, so the target keeps half of its speed.
+        drag = -math.log(1 - min(setting.share, 0.5))
+        self.target = Curve(setting.target_knee, drag)
+        self._drafter, self._is_timed = Curve(setting.drafter_knee), False
+        self._quiet = 0
+        self._width = Width(setting.width, self._chooses_rows)
+        self._forget()
+        self._batch, self._rate, self._row_price = 1, 0.0, 0.0
+
+    def observe_pass(self, rows: int, seconds: float) -> None:
+        self._drafter.observe(rows, seconds)
+        self._is_timed, self._quiet = True, 0
+
+    def observe_step(self, rows: int, seconds: float, busy: float = 0.0) -> float:
+        """A step with no prompt in it, for a share of which the drafter was `busy`.
+
+        Gives the seconds that it lost to the drafter.
+        """
+        self.target.observe(rows, seconds, busy)
+        return seconds * -math.expm1(-max(0.0, self.target.drag) * busy)
+
+    def observe_round(
+        self, accepted: list[int], rows: int, width: int, drafting: float
+    ) -> None:
+        """`drafting` is all the time that the round took besides its verification."""
+        batch = len(accepted)
+        plain = self.target.hoped(batch)
+        drafting = min(drafting / plain, 3.0)  # A longer wait is a fault, not a price.
+        self._tokens.observe(1 + sum(accepted) / batch)
+        self._time.observe(self.target.hoped(rows) / plain + drafting)
+        self._width.observe(accepted, width, drafting)
+
+    def arrive(self) -> None:
+        self._width.arrive(self._batch)
+
+    def begin(self, batch: int, width: int) -> None:
+        """Fix this step's prices, before any draft is looked at."""
+        self._batch = batch = max(1, batch)
+        times = self.target.hoped(batch + np.arange(batch * max(width, 1) + 1))
+        self._rate = max(1.0, self._speed_up) * batch / times[0]
+        cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
+        self._row_price = max(0.0, self._rate * cheapest) * self._setting.trims
+
+    def rows(self, drafts: Drafts) -> np.ndarray:
+        """How many of each draft's tokens the target should verify."""
+        chances = drafts.chances
+        if not self._chooses_rows:
+            return ((chances > 0) & (drafts.parent_chances > self._row_price)).sum(1)
+        best = (-chances).argsort(axis=None, kind="stable")
+        count = self._values(chances).argmax()
+        return np.bincount(best[:count] // chances.shape[1], minlength=len(chances))
+
+    def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
+        """The requests that one more pass should serve before the target goes on."""
+        (short,) = drafts.can_grow.nonzero()
+        ends = short, drafts.read[short]
+        now, better = drafts.chances[ends], drafts.chances.copy()
+        added = (drafts.parent_chances[ends] - now) * trust[short]
+        terms = self.terms(waiting=True)
+        pays = (now + added > self._row_price) & (
+            added > terms.rate * terms.row_seconds
+        )
+        short, added = short[pays], added[pays]
+        tokens = added.sum()
+        if self._chooses_rows and len(short):
+            better[short, drafts.read[short]] += added
+            tokens = self._values(better).max() - self._values(drafts.chances).max()
+        return short if tokens > self._rate * self._pass(len(short)) else short[:0]
+
+    def gains(self, trust: np.ndarray) -> np.ndarray:
+        """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
+        gains, share = (
+            trust - self._row_price,
+            self._share if self._setting.overlap else 1,
+        )
+        hope = _QUICKER ** min(max(0, self._quiet - _QUIET_STEPS), 1000)
+        return gains * (gains > share * self._wait_price * hope)
+
+    def terms(self, waiting: bool) -> Terms:
+        rows = self._batch
+        seconds, row = self._pass(rows), (self._pass(rows + 8) - self._pass(rows)) / 8
+        rate = self._rate * (1.0 if waiting else self._share)
+        first = max(seconds - row * (rows - 1), self._pass(1) / 2)
+        # While the worker waits, a pass that it may not want must cost it nothing.
+        unasked = self._setting.overlap and not (waiting and self._setting.share)
+        return Terms(float(rate), first, row, unasked, self._wait_price)
+
+    def width(self, batch: int) -> int:
+        """The width to ask the scheduler for. Call it once in each step."""
+        self._quiet += 1
+        width = self._width.choose(batch, self.target, self._speed_up)
+        if not width:
+            self._forget()
+        return width
+
+    def _forget(self) -> None:
+        # Tokens for each request in a step, and the step's time in plain steps.
+        self._tokens, self._time = Rate(1.0, _MEMORY, 2), Rate(1.0, _MEMORY, 2)
+
+    @property
+    def _share(self) -> float:
+        if self._setting.share in (0, 1):
+            return self._setting.share
+        return max(_LEAST_SHARE, -math.expm1(-self.target.drag))
+
+    @property
+    def _wait_price(self) -> float:
+        """Tokens that each request forgoes while all of them wait for a pass."""
+        return float(self._rate * self._pass(self._batch) / self._batch)
+
+    @property
+    def _speed_up(self) -> float:
+        return self._tokens.mean / self._time.mean
+
+    def _pass(self, rows: int) -> float:
+        """Until a pass has been timed, one is taken to be cheap enough to wait for."""
+        return float(self._drafter(rows) if self._is_timed else self.target(1) / 100)
+
+    def _values(self, chances: np.ndarray) -> np.ndarray:
+        """For each n, the tokens of the n likeliest rows less those of their time."""
+        likeliest = -np.sort(-chances[chances > 0])
+        tokens = np.concatenate(([0.0], likeliest.cumsum()))
+        rows = len(chances) + np.arange(len(tokens))
+        return tokens - self._rate * self.target.hoped(rows)
+
+
+class FixedRule(Rule):
+    """For a `fallback` other than "auto": whole drafts, whatever they cost."""
+
+    def __init__(self, setting: Setting, waits: bool) -> None:
+        super().__init__(setting._replace(share=0.0, trims=False))
+        self._waits = waits
+
+    def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(drafts.can_grow & self._waits)
+
+    def gains(self, trust: np.ndarray) -> np.ndarray:
+        return np.ones_like(trust)
+
+    def terms(self, waiting: bool) -> Terms:
+        return super().terms(waiting)._replace(rate=0.0, wait_price=math.inf)
