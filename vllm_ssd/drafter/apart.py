@@ -52,8 +52,10 @@ class Apart:
         self, rows: Rows, slots: np.ndarray, blocks: np.ndarray, starts: np.ndarray
     ) -> Tensor:
         bounds = np.append(starts, len(rows.trees))
+        tensor = self._tensor
         return self._engine.run_sequences(
-            *map(self._tensor, (rows.tokens, rows.positions, slots, blocks)),
+            *(tensor(rows.tokens), tensor(rows.positions)),
+            *(tensor(slots), tensor(blocks)),
             bounds.tolist(),
             (rows.positions[bounds[1:] - 1] + 1).tolist(),
         )

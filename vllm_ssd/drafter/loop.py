@@ -152,9 +152,8 @@ class Drafter:
         elif not (is_asked or grower.terms.overlap):
             return {}, _NO_NODES
         is_short = backlog <= (SHORT_BACKLOG if self._model.mixes_rows else 0)
-        is_near = (
-            is_short if waiting or grower.terms.overlap else backlog <= SHORT_BACKLOG
-        )
+        may_read = waiting or grower.terms.overlap
+        is_near = is_short if may_read else backlog <= SHORT_BACKLOG
         (behind,) = (wanted & ~is_near).nonzero()
         # One chunk a round keeps prompts moving when there is never an idle moment.
         if not (len(behind) and (self._prefill_is_due or waiting)):
@@ -176,10 +175,8 @@ class Drafter:
             fits = (backlogs + 1).cumsum() <= model.max_tokens
             chosen, behind = chosen[fits], fits & (backlogs > 0)
             chunks = dict(np.column_stack((trees, backlogs))[behind].tolist())
-        room = min(model.max_tokens - sum(chunks.values()), model.max_nodes) - len(
-            chosen
-        )
-        return chunks, self.grower.open(chosen, room * model.mixes_rows)
+        most = min(model.max_tokens - sum(chunks.values()), model.max_nodes)
+        return chunks, self.grower.open(chosen, (most - len(chosen)) * model.mixes_rows)
 
     def _announce(self, records: np.ndarray, idle: bool) -> None:
         if idle and not self._has_news:
@@ -222,8 +219,5 @@ class Drafter:
         """Each client, its messages seen, and an index of the records that are its."""
         for index, (client, seen) in enumerate(self.seen.items()):
             is_alone = len(self.seen) == 1
-            yield (
-                client,
-                seen,
-                ... if is_alone else self._clients[records["tree"]] == index,
-            )
+            own = ... if is_alone else self._clients[records["tree"]] == index
+            yield client, seen, own

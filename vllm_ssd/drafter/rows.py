@@ -32,19 +32,20 @@ def lay_out(
     chunks: dict[int, int], nodes: np.ndarray, forest: Forest, roster: Roster
 ) -> Rows:
     """`chunks` gives, for some trees, how many committed tokens to read."""
-    columns = [forest.nodes[name][nodes] for name in ("tree", "token", "position")]
-    slots = nodes[:0]
+    trees, tokens, positions = list[int](), list[int](), list[int]()
+    for tree, count in chunks.items():
+        start = int(roster.cached[tree])
+        trees += [tree] * count
+        tokens += roster.by_tree[tree].tokens[start : start + count]
+        positions += range(start, start + count)
+    columns = np.empty((3, len(trees) + len(nodes)), dtype=np.int64)
+    for column, name in zip(columns, ("tree", "token", "position"), strict=True):
+        column[len(trees) :] = forest.nodes[name][nodes]
+    slots, paths, depths = nodes[:0], forest.paths(nodes), forest.depth[nodes]
     if chunks:
-        tokens, positions = list[int](), list[int]()
-        for tree, count in chunks.items():
-            start = int(roster.cached[tree])
-            tokens += roster.by_tree[tree].tokens[start : start + count]
-            positions += range(start, start + count)
-        owners = np.repeat(list(chunks), list(chunks.values()))
-        slots = roster.table.slots(owners, np.array(positions))
-        pairs = zip((owners, tokens, positions), columns, strict=True)
-        columns = list(map(np.concatenate, pairs))
-    return Rows(*columns, slots, forest.paths(nodes), forest.depth[nodes])
+        columns[:, : len(trees)] = trees, tokens, positions
+        slots = roster.table.slots(np.array(trees), np.array(positions))
+    return Rows(columns[0], columns[1], columns[2], slots, paths, depths)
 
 
 @compiled

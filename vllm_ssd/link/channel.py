@@ -43,7 +43,7 @@ class _End:
             self._socket.send(msgspec.msgpack.encode(message), _NOW)
 
     def _receive(self, timeout: float) -> Iterator[tuple[bytes, Any]]:
-        while self._socket.poll(max(timeout, 0.0) * 1000):
+        while self._socket.poll(max(int(timeout * 1000), 0)):
             frames, timeout = self._socket.recv_multipart(), 0.0
             try:
                 yield frames[0], self._decoder.decode(frames[-1])

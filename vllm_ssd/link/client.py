@@ -58,7 +58,10 @@ class DrafterClient:
         self._requests: dict[int, Request] = {}  # By number.
         self._numbers = itertools.count()
         self._connection: Connection | None = None
-        self._switch_to(None)
+        self._behind = set[int]()  # The numbers of requests with a long backlog.
+        self._stalled_at = self._kv_usage = self._slowest_pass = 0.0
+        # How many messages the drafter had seen when it last read, and last rested.
+        self._read_after = self._idle_after = 0
 
     @property
     def is_up(self) -> bool:
@@ -204,7 +207,6 @@ class DrafterClient:
             self._connection.channel.close()
         self._connection, self._behind = connection, set[int]()
         self._stalled_at = self._kv_usage = self._slowest_pass = 0.0
-        # How many messages the drafter had seen when it last read, and last rested.
         self._read_after = self._idle_after = 0
         self.reading = set()
         for request in self._requests.values():

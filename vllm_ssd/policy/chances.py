@@ -45,11 +45,8 @@ def merge(
     for row, length in enumerate(lengths):
         kind, absent = _KIND_OF_LENGTH[length], length > 0
         for rank in range(tokens.shape[1]):
-            if (
-                absent
-                and rank == tokens.shape[1] - 1
-                and tokens[row, rank] != matched[row]
-            ):
+            is_last = rank == tokens.shape[1] - 1
+            if absent and is_last and tokens[row, rank] != matched[row]:
                 tokens[row, rank], probs[row, rank] = matched[row], 0
             if not probs[row, rank] > 0:  # A broken model gives NaN.
                 probs[row, rank] = 0

@@ -28,10 +28,8 @@ class Curve:
     def __init__(self, knee: float, drag: float = 0.0) -> None:
         """At first, `knee` rows are taken to last twice as long as one."""
         logs = np.log1p(_KNOTS / knee)
-        self._logs, self._covariance = (
-            np.append(logs, drag),
-            np.pad(_SHAPE + 100, (0, 1)),
-        )
+        self._logs = np.append(logs, drag)
+        self._covariance = np.pad(_SHAPE + 100, (0, 1))
         self._covariance[-1, -1] = (drag / 2) ** 2
         self._drift = np.pad(_DRIFT, (0, 1))
         self._drift[-1, -1] = (drag / 100) ** 2

@@ -148,9 +148,10 @@ class Grower:
         later, least = _LATER, self._limits.least_chance
         if terms.rate:
             later, least = 0.0, least and _LEAST_SHARED_CHANCE
+        chances, turns, first_turn = forest.place(nodes)
         worth.appraise(
             *(forest.nodes, forest.children, self._aims, self._caps),
-            *(nodes, tuple(forest.place(nodes))),
+            *(nodes, (chances, turns, first_turn)),
             (later, least, min(terms.wait_price, 1.0)),
             *(self._limits.max_len, self._worth),
         )

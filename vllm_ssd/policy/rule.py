@@ -98,9 +98,8 @@ class Rule:
         now, better = drafts.chances[ends], drafts.chances.copy()
         added = (drafts.parent_chances[ends] - now) * trust[short]
         terms = self.terms(waiting=True)
-        pays = (now + added > self._row_price) & (
-            added > terms.rate * terms.row_seconds
-        )
+        pays = now + added > self._row_price
+        pays &= added > terms.rate * terms.row_seconds
         short, added = short[pays], added[pays]
         tokens = added.sum()
         if self._chooses_rows and len(short):
@@ -110,10 +109,8 @@ class Rule:
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
-        gains, share = (
-            trust - self._row_price,
-            self._share if self._setting.overlap else 1,
-        )
+        gains = trust - self._row_price
+        share = self._share if self._setting.overlap else 1
         hope = _QUICKER ** min(max(0, self._quiet - _QUIET_STEPS), 1000)
         return gains * (gains > share * self._wait_price * hope)
 

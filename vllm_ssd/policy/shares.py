@@ -28,7 +28,7 @@ class Shares:
         self.exponent = Rate(0.6, memory=100, weight=10)
 
     def split(self, budget: int, draft_len: int) -> list[int]:
-        """Branches for each of the `draft_len + 1` places where a draft can end."""
+        """Outcomes for each of the `draft_len + 1` places where a draft can end."""
         if self._uniform:
             return apportion(budget, [1.0] * (draft_len + 1))
         acceptance = min(max(self.acceptance.mean, 0.01), 0.99)
@@ -38,7 +38,7 @@ class Shares:
     def observe(
         self, drafted: int, accepted: int, guesses: list[int], token: int
     ) -> None:
-        """An outcome, and the tokens that had a branch at its position, best first."""
+        """An outcome, and the tokens that were read at its position, best first."""
         self.acceptance.observe(min(accepted, drafted), min(accepted + 1, drafted))
         # The likeliest exponent of a power law, from ranks seen only up to the fan-out.
         if token in guesses[1:]:

@@ -37,11 +37,8 @@ class Forest:
         self.nodes = np.zeros(trees + capacity, _NODE)
         self.children = np.zeros((trees + capacity, children), _CHILD)
         self.tree, self.depth = self.nodes["tree"], self.nodes["depth"]
-        self.tree[:trees], self.tree[trees:], self.depth[:trees] = (
-            range(trees),
-            NONE,
-            -1,
-        )
+        self.tree[:trees], self.tree[trees:] = range(trees), NONE
+        self.depth[:trees] = -1
         self.children["node"], self.children["chance"][:trees, 0] = NONE, 1
         self._root_keys = [FIRST_KEY] * trees
         self._tails = np.zeros((trees, TAIL), dtype=np.int64)  # Each ends at the stem.
@@ -225,9 +222,7 @@ def _place(
                 node = nodes[index]
                 chance *= children[node.parent, node.rank].chance
                 if node.rank:
-                    first_turn[row], turns[row] = (
-                        first_turn[row] or level,
-                        turns[row] + 1,
-                    )
+                    first_turn[row] = first_turn[row] or level
+                    turns[row] += 1
             chances[row, level] = chance
     return chances, turns, first_turn
