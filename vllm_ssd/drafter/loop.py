@@ -120,6 +120,8 @@ class Drafter:
         for one in step.requests:
             tree = roster[client, one.request].tree
             grower.aim(tree, one.served, step.width, one.gain)
+        if not step.width:
+            grower.gain[self._clients == list(self.seen).index(client)] = 0
         self._is_asked = any(one.served == WAITING for one in step.requests)
         if not self._is_asked:
             self._rounds[client] += bool(step.requests)

@@ -102,6 +102,8 @@ class Proposer:
         # The time between two calls is that of this step or of the one before.
         if rows and rows == self._rows:
             self.rule.observe_step(rows, now - self._served_at, busy)
+        if self._width:  # The drafter would go on growing trees that nobody looks at.
+            self.client.step([], [], [], 0, self.rule.terms(waiting=False))
         self._served_at, self._rows, self._width, self._drafting = now, rows, 0, None
 
     def _observe(self, batch: list[Verified], rows: int) -> float:

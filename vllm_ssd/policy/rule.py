@@ -46,7 +46,8 @@ class Rule:
         self._quiet = 0
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
-        self._batch, self._rate, self._row_price = 1, 0.0, 0.0
+        self._batch = self._usual_batch = 1
+        self._rate = self._row_price = 0.0
 
     def observe_pass(self, rows: int, seconds: float) -> None:
         self._drafter.observe(rows, seconds)
@@ -77,6 +78,10 @@ class Rule:
     def begin(self, batch: int, width: int) -> None:
         """Fix this step's prices, before any draft is looked at."""
         self._batch = batch = max(1, batch)
+        if not self._usual_batch / 2 <= batch <= 2 * self._usual_batch:
+            # Rounds at another load are a poor guide to this one.
+            self._usual_batch = batch
+            self._forget(self._tokens.mean, self._time.mean)
         times = self.target.hoped(batch + np.arange(batch * max(width, 1) + 1))
         self._rate = max(1.0, self._speed_up) * batch / times[0]
         cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
@@ -131,9 +136,10 @@ class Rule:
             self._forget()
         return width
 
-    def _forget(self) -> None:
-        # Tokens for each request in a step, and the step's time in plain steps.
-        self._tokens, self._time = Rate(1.0, _MEMORY, 2), Rate(1.0, _MEMORY, 2)
+    def _forget(self, tokens: float = 1.0, time: float = 1.0) -> None:
+        """Begin again from a guess at a request's tokens in a step, and at that step's
+        time in plain steps."""
+        self._tokens, self._time = Rate(tokens, _MEMORY, 2), Rate(time, _MEMORY, 2)
 
     @property
     def _share(self) -> float:

@@ -9,7 +9,7 @@ from vllm_ssd.policy.rate import Rate
 
 # At width 0 nothing shows how good drafts would be. So after this many steps, drafting
 # is tried for a few rounds, if a hopeful acceptance rate would repay the rows.
-_REST_STEPS, _TRIAL_ROUNDS, _HOPE = 32, 4, 0.85
+_REST_STEPS, _TRIAL_ROUNDS, _HOPE = 40, 4, 0.85
 _KEEP = 0.95  # Of the counts, with each round.
 _LEAST_SPEED_UP = 0.97
 
@@ -82,9 +82,15 @@ class Width:
         self._drafting, self._gained = Rate(0.0, 20, 0.1), Rate(1.0, 20, 0.1)
 
     def _acceptance(self) -> np.ndarray:
-        """By depth. One that is seldom reached is taken to be like those above it."""
-        above = (self._passed.cumsum() + 0.35) / (self._reached.cumsum() + 0.5)
-        return (self._passed + 4 * above) / (self._reached + 4)
+        """By depth. One that is seldom reached is taken to be like those above it.
+
+        The first depth counts for little in that, since hopeless requests end there.
+        """
+        passed, reached = self._passed, self._reached
+        first = (passed[0] + 0.35) / (reached[0] + 0.5)
+        above = passed.cumsum() - passed[0] + first
+        above /= reached.cumsum() - reached[0] + 1
+        return (passed + 4 * above) / (reached + 4)
 
     def _tokens(self, acceptance: np.ndarray) -> np.ndarray:
         """For each width of the ladder, a request's tokens in a step."""
