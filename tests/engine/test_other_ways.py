@@ -16,6 +16,8 @@ from support.engines import (
 )
 from support.models import random_prompts
 
+from vllm_ssd import trace
+
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = [
     {},
@@ -70,11 +72,16 @@ class TestLossless:
         assert (grown["accepted_tokens"] > 10) == (fallback == "ngram")
 
 
-def test_without_overlap_every_draft_is_waited_for(tiny, plain):
+def test_without_overlap_every_pass_over_nodes_is_waited_for(tiny, plain, tmp_path):
     spec = ssd(tiny("qwen3", error=0.01), options={"overlap": False})
-    with Engine(tiny("qwen3"), spec) as engine, engine.counting() as grown:
+    env = {trace.SWITCH: str(tmp_path / "trace.json")}
+    with Engine(tiny("qwen3"), spec, env=env) as engine, engine.counting() as grown:
         assert engine.tokens(PROMPTS, PARAMS) == plain.tokens(PROMPTS, PARAMS)
-    assert grown["acceptance"] > 0.4 and grown["hits"] < 0.05 * grown["lookups"]
+    assert grown["acceptance"] > 0.4
+    events = trace.read(tmp_path / "trace.json")
+    waits = sum(one["name"] == "wait" and one["ph"] == "B" for one in events)
+    passes = sum(one["args"].get("nodes", 0) > 0 for one in events)
+    assert 0 < passes <= waits
 
 
 def cores_in_each_pass(llm):
