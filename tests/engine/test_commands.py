@@ -76,6 +76,7 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
     assert {"verify", "pass", "miss"} <= names and names & {"hit", "late hit"}
 
 
+@pytest.mark.slow
 def test_plan_replays_a_trace_of_the_pair(tiny):
     done = run(tiny, "plan", "--temperature", "1")
     assert done.returncode == 0 and '"num_speculative_tokens": 3' in done.stdout

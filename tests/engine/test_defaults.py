@@ -8,7 +8,12 @@ from support.models import random_prompts
 PARAMS = {"temperature": 1, "seed": 1, "max_tokens": 80}
 ENGINES = {
     "sync": {"async_scheduling": False},
-    "async, uni": {"async_scheduling": True, "distributed_executor_backend": "uni"},
+    # This one is compiled too, and so is what one GPU runs.
+    "async, uni": {
+        "async_scheduling": True,
+        "distributed_executor_backend": "uni",
+        "enforce_eager": False,
+    },
     "async, mp": {"async_scheduling": True, "distributed_executor_backend": "mp"},
 }
 

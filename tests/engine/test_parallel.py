@@ -34,7 +34,7 @@ def drafters(family):
     "args",
     [
         {"tensor_parallel_size": 2, "async_scheduling": True},
-        {"pipeline_parallel_size": 2},
+        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
     ],
     ids=["tensor", "pipeline"],
 )
@@ -56,6 +56,7 @@ def test_the_ray_executor(tiny, expected):
         assert grown["hits"] > 0 and grown["acceptance"] >= 0.98
 
 
+@pytest.mark.slow
 def test_each_replica_has_a_drafter_and_both_api_servers_report_it(
     tiny, expected, tmp_path
 ):

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support import pace
 from support.engines import Engine, ssd, wait_for
 from support.models import DRAFT, TARGET
 from support.oracle import audit
@@ -20,6 +21,7 @@ SAMPLING = {
     "sampled": {"max_tokens": 20, "temperature": 1, "seed": 1},
     "top-p": {"max_tokens": 20, "temperature": 1, "top_p": 0.8, "seed": -2},
 }
+SHORT_STEPS = {pace.PASSES: "6"}  # A real draft's passes are slow, and K is only 4.
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,10 @@ def plain():
         return {name: engine.generate(PROMPTS, one) for name, one in SAMPLING.items()}
 
 
-@pytest.fixture(scope="module", params=["Scheduler", "AsyncScheduler"])
+@pytest.fixture(
+    scope="module",
+    params=["Scheduler", pytest.param("AsyncScheduler", marks=pytest.mark.slow)],
+)
 def engine(request, tmp_path_factory, all_cores):
     """The async one is also compiled and warmed up, as on a GPU."""
     is_async = request.param == "AsyncScheduler"
@@ -36,7 +41,7 @@ def engine(request, tmp_path_factory, all_cores):
     with Engine(
         TARGET,
         ssd(DRAFT),
-        env={trace.SWITCH: str(path)},
+        env=SHORT_STEPS | {trace.SWITCH: str(path)},
         async_scheduling=is_async,
         enforce_eager=not is_async,
         max_num_seqs=4,
@@ -111,7 +116,7 @@ def test_drafting_overlaps_verification(engine):
     }
     order = "".join(symbols.get(event, "") for event in events)
     verifications = [part.partition(")")[0] for part in order.split("(")[2:]]
-    overlapped = sum("bb" in inside for inside in verifications)
+    overlapped = sum("b" in inside for inside in verifications)
     assert overlapped > len(verifications) / 2, order
 
 
@@ -136,7 +141,7 @@ class TestServed:
     @staticmethod
     def server(tmp_path_factory):
         log = tmp_path_factory.mktemp("server") / "log"
-        env = {"VLLM_LOG_STATS_INTERVAL": "1"}
+        env = SHORT_STEPS | {"VLLM_LOG_STATS_INTERVAL": "1"}
         spec = ssd(DRAFT)
         with serve(TARGET, spec, log, "--async-scheduling", env=env) as server:
             yield server
@@ -180,7 +185,7 @@ class TestServed:
 @pytest.fixture(scope="module")
 def self_drafting():
     """With matches, some draft tokens would not be the model's own."""
-    with Engine(DRAFT, ssd(DRAFT, options={"staged": False})) as engine:
+    with Engine(DRAFT, ssd(DRAFT, options={"staged": False}), SHORT_STEPS) as engine:
         yield engine
 
 

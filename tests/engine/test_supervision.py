@@ -26,9 +26,9 @@ def expected(tiny):
 @pytest.fixture(scope="module")
 def engines(tiny):
     """Two on one host, started at once."""
-    spec, env = ssd(tiny("llama")), {KEEP_DEADLINE: "1"}
+    args = tiny("llama"), ssd(tiny("llama")), {KEEP_DEADLINE: "1"}
     with ThreadPoolExecutor() as pool:
-        started = list(pool.map(lambda _: Engine(tiny("llama"), spec, env), range(2)))
+        started = list(pool.map(lambda _: Engine(*args, spare=False), range(2)))
     with started[0], started[1]:
         yield started
 
@@ -98,6 +98,7 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     assert accepted >= 0.9 * (after["drafted_tokens"] - down["drafted_tokens"])
 
 
+@pytest.mark.slow
 def test_idle_drafters_fail_and_come_back(engines, expected):
     before = [engine.stats() for engine in engines]
     for stats, number in zip(before, (signal.SIGKILL, signal.SIGSTOP), strict=True):
@@ -125,7 +126,9 @@ def test_the_drafter_goes_with_its_worker(engines):
     wait_for(lambda: is_gone(new), 5)
 
 
-@pytest.mark.parametrize("multiprocess", ["0", "1"])
+@pytest.mark.parametrize(
+    "multiprocess", ["0", pytest.param("1", marks=pytest.mark.slow)]
+)
 def test_deleting_the_llm_ends_the_drafter(tiny, expected, multiprocess):
     model, spec = tiny("llama"), ssd(tiny("llama"))
 

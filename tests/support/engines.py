@@ -14,6 +14,7 @@ import cloudpickle
 import psutil
 
 from support import pace
+from support.spare import Spare
 
 # Forking from a process that has imported vLLM saves most of an engine's start.
 _context = multiprocessing.get_context("forkserver")
@@ -99,12 +100,14 @@ class Host:
 
 
 class Engine(Host):
-    def __init__(self, model, speculative_config=None, env=None, cores=None, **args):
+    def __init__(self, model, spec=None, env=None, cores=None, spare=True, **args):
         def build():
             from vllm import LLM
 
             os.sched_setaffinity(0, cores or os.sched_getaffinity(0))
-            return LLM(model, speculative_config=speculative_config, **DEFAULTS | args)
+            if spec and spare and "TRITON_INTERPRET" in os.environ:
+                Spare()
+            return LLM(model, speculative_config=spec, **DEFAULTS | args)
 
         super().__init__(build, env)
 
