@@ -3,7 +3,7 @@
 import pytest
 from support.simulation import HOPELESS, Machine, Phase, Simulation, text
 
-from vllm_ssd.policy import chances, keys, matches, tree, worth
+from vllm_ssd.policy import chances, drafts, keys, matches, tree, worth
 from vllm_ssd.policy.grower import rehearse
 
 MACHINES = {
@@ -78,6 +78,17 @@ def test_it_is_near_the_best_fixed_setting_within_50_steps(machine, monkeypatch)
     assert min(ratios.values()) > 0.95
 
 
+@pytest.mark.parametrize("overlap", [True, False])
+def test_where_rows_are_cheap_a_tree_gains_more_than_a_chain(monkeypatch, overlap):
+    def speed_with(shape):
+        machine = Machine(knee=200, pass_seconds=0.05, share=0.0, trims=True)
+        simulation = Simulation(monkeypatch, machine, shape=shape, overlap=overlap)
+        simulation.enter(Phase((1,)))
+        return speed(simulation)
+
+    assert speed_with("tree") > 1.1 * speed_with("chain")
+
+
 def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does(monkeypatch):
     simulation, rows = Simulation(monkeypatch, MACHINES["shared cores"]), [0, 0]
     simulation.enter(Phase((1, HOPELESS)))
@@ -100,11 +111,12 @@ def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypat
 
 def test_nothing_is_compiled_once_requests_run(monkeypatch):
     def signatures():
-        modules = (chances, keys, matches, tree, worth)
+        modules = (chances, drafts, keys, matches, tree, worth)
         found = [one for module in modules for one in vars(module).values()]
         return [list(one.signatures) for one in found if hasattr(one, "signatures")]
 
     rehearse()
+    Simulation(monkeypatch, MACHINES["shared cores"])
     before = signatures()
     for options in ({}, {"fan_out": "geometric", "budget": 7, "staged": False}):
         simulation = Simulation(monkeypatch, MACHINES["shared cores"], **options)

@@ -51,6 +51,7 @@ class Options:
         lambda v: v == "auto" or (type(v) is int and 1 <= v <= MAX_BUDGET),
     )
     fan_out: str = _choice("best_first", "geometric", "uniform")
+    shape: str = _choice("auto", "tree", "chain")
     verify: str = _choice("coupled", "ratio")
     fallback: str = _choice("auto", "wait", "ngram", "skip")
     timeout_ms: float | Literal["auto"] = _option(
@@ -96,6 +97,22 @@ class Options:
                 "speculator_options['overlap'] can be false only with 'fallback': "
                 f"'auto': {self.fallback!r} is for a drafter that works ahead."
             )
+        if self.shape == "tree" and self.needs_chains:
+            raise ValueError(
+                f"speculator_options['shape'] cannot be 'tree' with {self.needs_chains}"
+                ", which is a method for chains. Use 'auto' or 'chain'."
+            )
+
+    @property
+    def needs_chains(self) -> str | None:
+        """The option that rules trees out, if one does."""
+        names = ["verify", "accept_top_k", "fan_out"]
+        # A fixed fallback measures nothing, so "auto" cannot tell that trees pay.
+        names += ["fallback"] * (self.shape == "auto")
+        for name in names:
+            if (value := getattr(self, name)) != getattr(Options, name):
+                return f"{name!r}: {value!r}"
+        return None
 
     @property
     def uses_matches(self) -> bool:

@@ -6,6 +6,7 @@ import psutil
 import pytest
 from support.engines import Engine, is_gone, ssd, wait_for
 from support.models import random_prompts
+from support.random_trees import hide_in_trees
 from support.server import serve
 
 PROMPTS = random_prompts(5, 20, 33, 8)
@@ -34,9 +35,10 @@ def drafters(family):
     "args",
     [
         {"tensor_parallel_size": 2, "async_scheduling": True},
+        {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
         pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
     ],
-    ids=["tensor", "pipeline"],
+    ids=["tensor", "sharded", "pipeline"],
 )
 def test_ranks_share_one_drafter(tiny, expected, args):
     with Engine(tiny("qwen3"), ssd(tiny("qwen3")), **args) as engine:
@@ -44,6 +46,11 @@ def test_ranks_share_one_drafter(tiny, expected, args):
             assert engine.tokens(PROMPTS, PARAMS) == expected
         assert grown["hits"] > 0 and grown["acceptance"] >= 0.98
         assert len(drafters(psutil.Process(engine.pid).children(recursive=True))) == 1
+        if "tensor_parallel_size" in args:
+            hide_in_trees(engine, PROMPTS, expected)
+            with engine.counting() as grown:
+                assert engine.tokens(PROMPTS, PARAMS) == expected
+            assert grown["accepted_tokens"] > 80
 
 
 @pytest.mark.gpu  # vLLM gives Ray no CPU workers.

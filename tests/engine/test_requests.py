@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.engines import Engine, generate, ssd, tokens_of, wait_for
-from support.models import random_prompts
+from support.models import lora_adapter, random_prompts
 from support.oracle import audit
 
 ARGS = {
@@ -153,24 +153,7 @@ def test_logprobs_chunked_and_not(compare):
 
 
 def test_adapter_and_base_requests_in_one_batch(compare, tmp_path):
-    from safetensors.torch import save_file
-    from vllm.lora.request import LoRARequest
-
-    torch.manual_seed(0)
-    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
-    weights = {"A": torch.randn(8, 128) / 20, "B": torch.randn(64, 8) / 20}
-    save_file(
-        {name.format(k): w for k, w in weights.items()},
-        tmp_path / "adapter_model.safetensors",
-    )
-    config = {
-        "r": 8,
-        "lora_alpha": 8,
-        "target_modules": ["o_proj"],
-        "peft_type": "LORA",
-    }
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    adapters = [LoRARequest("adapter", 1, str(tmp_path)), None]
+    adapters = [lora_adapter(tmp_path), None]
     ours, _ = compare(PROMPTS[:1] * 2, {}, acceptance=0.25, lora_request=adapters)
     assert tokens_of(ours)[0] != tokens_of(ours)[1]
 

@@ -12,8 +12,11 @@ from support import kernel_cases as cases
 
 from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
 from vllm_ssd_kernels.coupled_accept_triton import coupled_accept_triton
+from vllm_ssd_kernels.keep_paths import keep_paths_torch
+from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
 from vllm_ssd_kernels.noised_topk import noised_topk_torch
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
+from vllm_ssd_kernels.paged import read_slots
 from vllm_ssd_kernels.tree_attention import tree_attention_torch
 from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
 
@@ -61,14 +64,30 @@ def test_the_noise_picks_vllms_tokens():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_coupled_accept(seed):
-    sampled, inputs, starts, width = args = cases.accept(seed, DEVICE)
-    tokens, counts = coupled_accept_triton(*args)
-    torch.testing.assert_close((tokens, counts), coupled_accept_torch(*args))
+    sampled, inputs, parents, starts, width = args = cases.accept(seed, DEVICE)
+    tokens, counts, paths = accepted = coupled_accept_triton(*args)
+    torch.testing.assert_close(accepted, coupled_accept_torch(*args))
     for request, (first, end) in enumerate(pairwise(starts)):
-        last = first + counts[request] - 1
-        assert torch.equal(sampled[first:last], inputs[first + 1 : last + 1].long())
-        assert last + 1 == end or sampled[last] != inputs[last + 1]
+        path = paths[request, : counts[request]]
+        rows, others = first + path, slice(first + 1, end)
+        assert torch.equal(parents[rows[1:]].long(), path[:-1])
+        assert torch.equal(inputs[rows[1:]].long(), sampled[rows[:-1]])
+        assert torch.equal(tokens[request, : len(path)], sampled[rows])
+        assert sampled[rows[-1]] not in inputs[others][parents[others] == path[-1]]
     assert tokens.shape == (len(counts), width)
+
+
+@pytest.mark.parametrize("keep", [keep_paths_triton, keep_paths_torch])
+@pytest.mark.parametrize("seed", [0, 3, 5])
+def test_keep_paths(seed, keep):
+    caches, slots, starts, paths = args = cases.keep(seed, DEVICE)
+    own = torch.arange(paths.shape[1], device=DEVICE) < starts.diff()[:, None]
+    sources = slots[(starts[:-1, None] + paths)[own]]
+    expected = [read_slots(layer, sources) for layer in caches.layers]
+    keep(*args)
+    assert not torch.equal(sources, slots)
+    for layer, kv in zip(caches.layers, expected, strict=True):
+        assert torch.equal(read_slots(layer, slots), kv)
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
@@ -77,4 +96,5 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     command = [sys.executable, "-m", "support.compile_ahead"]
     built = subprocess.check_output(command, cwd=tests, env=env, text=True).splitlines()
     kernels = "shared_context", "merge_own", "noised_topk", "coupled_accept"
+    kernels += ("keep_paths",)
     assert {*built} == {f"{name}_kernel sm_{sm}" for name in kernels for sm in (80, 90)}

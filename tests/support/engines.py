@@ -130,12 +130,16 @@ class Engine(Host):
 
     @contextmanager
     def counting(self):
-        """Gives what the stats grew by in the block, and `acceptance`, once it ends."""
+        """Gives what the stats grew by in the block, and `acceptance`, once it ends.
+
+        That is over the drafts' main lines, since side branches cannot all be accepted.
+        """
         before, grown = self.stats(), Counter()
         yield grown
         for key, value in self.stats().items():
             grown[key] = (value or 0) - (before[key] or 0)
-        grown["acceptance"] = grown["accepted_tokens"] / max(1, grown["drafted_tokens"])
+        in_line = grown["drafted_tokens"] - grown["side_tokens"]
+        grown["acceptance"] = grown["accepted_tokens"] / max(1, in_line)
 
 
 def generate(llm, prompts, params, kwargs=None):

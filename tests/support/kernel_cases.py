@@ -5,6 +5,8 @@ from itertools import accumulate
 
 import torch
 
+from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
+from vllm_ssd_kernels.keep_paths import Caches
 from vllm_ssd_kernels.tree_attention import TreeLayout
 
 
@@ -73,14 +75,28 @@ def topk(seed, dtype, device):
 
 def accept(seed, device):
     rng = seeded(seed)
-    width = rng.randint(2, 9)
-    starts = [0, *accumulate(rng.randint(1, width) for _ in range(rng.randint(1, 9)))]
-    sampled = torch.randint(0, 50, (starts[-1],))
-    # Mostly what was sampled, even across requests; -1 is vLLM's placeholder.
-    inputs = sampled.roll(1).int().masked_fill(torch.rand(starts[-1]) < 0.2, -1)
-    return (
-        sampled.to(device),
-        inputs.to(device),
-        torch.tensor(starts).int().to(device),
-        width,
-    )
+    width = rng.randint(2, 20)
+    counts = [rng.randint(1, width) for _ in range(rng.randint(1, 9))]
+    parents = [
+        rng.randint(max(0, row - 3), max(0, row - 1))
+        for n in counts
+        for row in range(n)
+    ]
+    # Few ids, so that many match, siblings too; -1 is vLLM's placeholder.
+    sampled = torch.randint(0, 2, (len(parents),))
+    inputs = torch.randint(0, 2, (len(parents),)).int()
+    inputs.masked_fill_(torch.rand(len(parents)) < 0.1, -1)
+    starts = torch.tensor([0, *accumulate(counts)]).int()
+    tensors = sampled, inputs, torch.tensor(parents).int(), starts
+    return *(tensor.to(device) for tensor in tensors), width
+
+
+def keep(seed, device):
+    """Arguments of `keep_paths`. Each layer's cache is an allocation of its own."""
+    *inputs, starts, width = accept(seed, "cpu")
+    paths = coupled_accept_torch(*inputs, starts, width).paths
+    layers = [torch.randn(12, 16, 3, 32).half().to(device) for _ in range(2)]
+    layers = [layer.transpose(1, 2) for layer in layers]
+    layers = [layer.contiguous() for layer in layers] if seed % 2 else layers
+    slots = torch.randperm(12 * 16)[: starts[-1]]
+    return Caches(layers), *(tensor.to(device) for tensor in (slots, starts, paths))

@@ -1,5 +1,7 @@
 """Real checkpoints, and tiny random ones for tests where the text does not matter."""
 
+import json
+
 import torch
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -74,3 +76,19 @@ def random_prompts(*lengths, seed=0):
         }
         for n in lengths
     ]
+
+
+def lora_adapter(folder):
+    """For a tiny model."""
+    from safetensors.torch import save_file
+    from vllm.lora.request import LoRARequest
+
+    torch.manual_seed(0)
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    weights = {"A": torch.randn(8, 128) / 20, "B": torch.randn(64, 8) / 20}
+    weights = {name.format(key): weight for key, weight in weights.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    config["peft_type"] = "LORA"
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return LoRARequest("adapter", 1, str(folder))

@@ -72,7 +72,7 @@ def _record(llm, prompts, params):
         drafts, counts = propose(batch, *args)
         for one, tokens, count in zip(batch, drafts.tokens, counts, strict=True):
             request = proposer.requests[one.slot]
-            if draft := tokens[:count].tolist():
+            if draft := tokens[:count][~request.draft["is_side"]].tolist():
                 noise = request.sampling.temperature, one.seed
                 served.append((list(request.tokens), draft, *noise))
         return drafts, counts

@@ -14,6 +14,8 @@ from vllm_ssd.link import client, proposer
 from vllm_ssd.link.client import Request
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.link.proposer import Verified
+from vllm_ssd.options import Options
+from vllm_ssd.policy.drafts import accepted_rows
 from vllm_ssd.policy.rule import Setting
 from vllm_ssd.policy.terms import CHILDREN
 from vllm_ssd.policy.width import Wish
@@ -79,6 +81,8 @@ class Simulation(Pair):
         self._machine, self._rng = machine, np.random.default_rng(0)
         self._phase, self._drift, self._busy_until = Phase(()), 0.0, 0.0
         self._steers = "fallback" not in options
+        parsed = Options.parse(options)
+        self._branches = parsed.shape != "chain" and not parsed.needs_chains
         self._wishes = deque([Wish(width, 8, {})] * (1 if machine.trims else 2))
         self._width, self._scheduled, self.slots = width, {}, {}
         for module, name in ((loop, "drafter_now"), (proposer, "now"), (client, "now")):
@@ -105,9 +109,8 @@ class Simulation(Pair):
             slot = min(set(range(SLOTS)) - set(self.proposer.requests))
             length = (lengths or {}).get(seed, 20)
             self.slots[seed], self._scheduled[seed] = [slot, length], 0
-            self.proposer.add(
-                slot, Request(text(seed)[0][:length], Sampling(0.0, seed))
-            )
+            prompt, sampling = text(seed)[0][:length], Sampling(0.0, seed)
+            self.proposer.add(slot, Request(prompt, sampling, branches=self._branches))
 
     def lengths(self):
         return {seed: length for seed, (_, length) in self.slots.items()}
@@ -159,10 +162,9 @@ class Simulation(Pair):
 
     def _accept(self, seed):
         (slot, length), truth = self.slots[seed], text(seed)[0]
-        request, accepted = self.proposer.requests[slot], 0
-        draft = request.served[: self._scheduled[seed]]
-        while accepted < len(draft) and draft[accepted] == truth[length + accepted]:
-            accepted += 1
+        request = self.proposer.requests[slot]
+        draft = request.draft[: self._scheduled[seed]]
+        accepted = len(accepted_rows(draft, truth[length : length + len(draft)]))
         self.slots[seed][1] = end = length + accepted + 1
         new = truth[len(request.tokens) : end]
         return Verified(slot, new, accepted, self._scheduled[seed], seed)

@@ -1,7 +1,6 @@
 """A model that vLLM loads and gives a KV cache, but whose batches we lay out."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import huggingface_hub
@@ -18,7 +17,6 @@ if current_platform.is_cpu():
 with vllm_imports():
     from vllm.distributed import parallel_state
     from vllm.forward_context import set_forward_context
-    from vllm.model_executor.layers.attention import Attention, attention
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
     from vllm.v1.kv_cache_interface import AttentionSpec
@@ -28,32 +26,8 @@ with vllm_imports():
 require(parallel_state, "_groups")
 require(ModelConfig, "original_max_model_len")
 require(UniProcExecutor, "_distributed_args")
-require(Attention, "impl", "kv_cache", "has_sink", "sliding_window", "get_attn_backend")
 require(GPUModelRunner, "model", "input_buffers", "attn_groups", "kv_caches")
 require(GPUModelRunner, "kv_cache_config", "kernel_block_sizes")
-
-# Backends whose cache is a plain array of keys and values, which our kernels can read.
-_PLAIN_CACHE_BACKENDS = (
-    "vllm_ssd.portable.attention",
-    "vllm.v1.attention.backends.flash_attn",
-    "vllm.v1.attention.backends.triton_attn",
-)
-_HOOK: Any = getattr(attention, "CustomAttentionMetadata", object)
-
-
-class CustomAttention(_HOOK):
-    """As a pass's metadata, it runs each layer's attention in place of the backend."""
-
-    def attend(
-        self,
-        layer: Attention,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        cache: Tensor,
-        output: Tensor,
-    ) -> None:
-        raise NotImplementedError
 
 
 class BareModel:
@@ -74,15 +48,6 @@ class BareModel:
         self.device: torch.device = runner.device
         self.num_blocks: int = runner.kv_cache_config.num_blocks
         self.kv_bytes: int = sum(cache.nbytes for cache in runner.kv_caches)
-
-    def allow_custom_attention(self, suits: Callable[[Attention], bool]) -> bool:
-        """False unless every layer is plain attention on a plain cache, and suits."""
-        if not all(_is_plain(one) and suits(one) for one in self.layers.values()):
-            return False
-        if _HOOK is object:
-            for layer in self.layers.values():
-                _route_custom_attention(layer)
-        return True
 
     def backend_metadata(
         self,
@@ -140,11 +105,6 @@ def fit_context_to_cache(config: VllmConfig) -> None:
     config.model_config.original_max_model_len = -1
 
 
-def writes_cache_in_attention(layer: Attention) -> bool:
-    """Otherwise vLLM has written the pass's keys and values before it attends."""
-    return layer.get_attn_backend().forward_includes_kv_cache_update
-
-
 class _Executor(UniProcExecutor):
     def _distributed_args(self) -> tuple[str, int, int]:
         """vLLM's rendezvous file would outlive a drafter that is killed as it loads."""
@@ -159,28 +119,3 @@ def _close_sockets() -> None:
         if group := reference():
             group.destroy()
     torch.distributed.destroy_process_group()
-
-
-def _is_plain(layer: Any) -> bool:
-    return (
-        type(layer) is Attention
-        and layer.get_attn_backend().__module__ in _PLAIN_CACHE_BACKENDS
-        and layer.kv_cache.dtype == layer.dtype
-        and layer.kv_cache.shape[-1] == 2 * layer.head_size
-        and not (layer.has_sink or layer.kv_sharing_target_layer_name)
-        and not getattr(layer.impl, "logits_soft_cap", None)
-        and getattr(layer.impl, "alibi_slopes", None) is None
-    )
-
-
-def _route_custom_attention(layer: Attention) -> None:
-    backend_forward = layer.impl.forward
-
-    def forward(*args: Any, output: Tensor, **kwargs: Any) -> Tensor:
-        *inputs, metadata = args
-        if not isinstance(metadata, CustomAttention):
-            return backend_forward(*args, output=output, **kwargs)
-        metadata.attend(*inputs, output=output)  # type: ignore[misc]
-        return output
-
-    layer.impl.forward = forward

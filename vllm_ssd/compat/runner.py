@@ -21,6 +21,7 @@ with vllm_imports():
 __all__ = [
     "BaseSpeculator",
     "DraftLogitsCache",
+    "GPUModelRunner",
     "InputBatch",
     "NewRequestData",
     "RequestState",
@@ -40,7 +41,7 @@ require(
 require(
     RequestState,
     *("all_token_ids", "total_len", "prompt_len", "vocab_size"),
-    *("req_id_to_index", "num_speculative_steps"),
+    *("req_id_to_index", "num_speculative_steps", "draft_tokens", "max_model_len"),
 )
 require(
     InputBatch,

@@ -19,13 +19,15 @@ with vllm_imports():
 require(model_runner, "RejectionSampler")
 require(RejectionSampler, "_verify", "sampler", "num_speculative_steps")
 require(Sampler, "sample", "use_flashinfer", "use_xpu_sampler")
+require(Sampler, "get_logprobs_dims", "return_sampling_mask")
 
 
 class Rows(NamedTuple):
     """A verification has a row for each draft token, and one more for each request."""
 
     inputs: Tensor  # [rows], each row's input token
-    depths: Tensor  # [rows], each row's index within its request
+    indices: Tensor  # [rows], each row's index within its request
+    parents: Tensor  # [rows], likewise
     starts: Tensor  # [requests + 1]
     logits: Tensor  # [rows, vocab], after the request's processors
     sampled: Tensor  # [rows], what plain vLLM would sample from them
@@ -39,8 +41,12 @@ class SamplingVerifier(RejectionSampler):
         # The fused samplers draw noise that the drafter cannot know.
         sampler.use_flashinfer = sampler.use_xpu_sampler = False
 
-    def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor]:
-        """[requests, width] tokens, and [requests] how many of them count."""
+    def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's parent and depth, by its request's slot and its index there."""
+        raise NotImplementedError
+
+    def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        """[requests, width] tokens, [requests] how many count, and their indices."""
         raise NotImplementedError
 
     def _verify(
@@ -56,20 +62,28 @@ class SamplingVerifier(RejectionSampler):
         expanded_local_pos: Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        indices, starts = expanded_local_pos, cu_num_logits
+        parents, depths = self.lineage(expanded_idx_mapping, indices)
         sampled, processed = self.sampler.sample(
             logits,
             expanded_idx_mapping,
             idx_mapping,
             idx_mapping_np,
-            pos,
+            pos - indices + depths,  # So siblings share their noise.
             draft_sampled,
-            expanded_local_pos,
+            indices,
             seq_lens_upper_bound_np,
         )
-        rows = Rows(
-            draft_sampled, expanded_local_pos, cu_num_logits, processed, sampled
-        )
-        return processed, *self.accept(rows, self.num_speculative_steps + 1)
+        rows = Rows(draft_sampled, indices, parents, starts, processed, sampled)
+        tokens, counts, paths = self.accept(rows, self.num_speculative_steps + 1)
+        sampler = self.sampler
+        if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
+            # vLLM takes these from each request's first rows, as suits a chain.
+            requests = (indices == 0).cumsum(0) - 1
+            order = starts[requests] + paths[requests, indices]
+            processed = processed[order]
+            logits.copy_(logits[order])
+        return processed, tokens, counts
 
 
 def choose_verifier_with(

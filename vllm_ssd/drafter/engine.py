@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.bare_model import (
-    BareModel,
+from vllm_ssd.compat.bare_model import BareModel  # isort: skip
+from vllm_ssd.compat.attention import (
     CustomAttention,
+    allow_custom_attention,
     writes_cache_in_attention,
 )
 from vllm_ssd.drafter.config import draft_config
@@ -33,8 +34,9 @@ class DraftEngine:
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.vocab_size: int = config.model_config.get_vocab_size()
-        self.has_tree_attention = model.allow_custom_attention(
-            lambda layer: has_kernel(self.device, layer.dtype, layer.head_size)
+        self.has_tree_attention = allow_custom_attention(
+            model.layers.values(),
+            lambda layer: has_kernel(self.device, layer.dtype, layer.head_size),
         )
 
     def run_sequences(

@@ -119,7 +119,7 @@ class Drafter:
             self._keep(grower.commit(texts))
         for one in step.requests:
             tree = roster[client, one.request].tree
-            grower.aim(tree, one.served, step.width, one.gain)
+            grower.aim(tree, one.served, step.width, one.gain, one.least, one.keys)
         if not step.width:
             grower.gain[self._clients == list(self.seen).index(client)] = 0
         self._is_asked = any(one.served == WAITING for one in step.requests)

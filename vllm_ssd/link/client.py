@@ -26,8 +26,8 @@ from vllm_ssd.link.messages import (
     Step,
 )
 from vllm_ssd.link.supervisor import Connection, Supervisor
-from vllm_ssd.policy.drafts import Node, TreeCopy
-from vllm_ssd.policy.terms import Terms
+from vllm_ssd.policy.drafts import ROW, Node, TreeCopy
+from vllm_ssd.policy.terms import WAITING, Terms
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
@@ -41,12 +41,18 @@ class Request:
     sampling: Sampling
     scope: bytes = b""
     started: bool = False  # Its first token is out, perhaps before a preemption.
-    served: list[int] = field(default_factory=list)  # The draft being verified.
+    branches: bool = False  # The target can verify a tree for it, and not just a chain.
+    # The rows being verified, without the root.
+    draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
     tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
     number: int = -1
     backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
     sent: int = 0  # Tokens that the drafter has been told.
     added_at: int = 0  # The count of messages, with the one that added it.
+
+    @property
+    def served(self) -> list[int]:
+        return self.draft["token"].tolist()
 
 
 class DrafterClient:
@@ -91,16 +97,22 @@ class DrafterClient:
     def step(
         self,
         requests: Collection[Request],
-        served: list[int],
         gains: list[float],
+        least_chances: list[float],
         width: int,
         terms: Terms,
+        waiting: bool = False,
     ) -> None:
         progress = []
-        for request, count, gain in zip(requests, served, gains, strict=True):
+        for request, gain, least in zip(requests, gains, least_chances, strict=True):
             new, request.sent = request.tokens[request.sent :], len(request.tokens)
-            seed = request.sampling.seed or 0
-            progress.append(Progress(request.number, new, seed, count, gain))
+            seed, count = request.sampling.seed or 0, len(request.draft)
+            one = request.number, new, seed, WAITING if waiting else count, gain
+            if request.branches:
+                keys = b"" if waiting else request.draft["key"].tobytes()
+                progress.append(Progress(*one, min(max(least, 1e-6), 0.9), keys))
+            else:
+                progress.append(Progress(*one))
         self._send(Step(progress, width, terms))
 
     def wait_for_pass(self, deadline: float) -> bool:
@@ -183,14 +195,15 @@ class DrafterClient:
                 self._behind.discard(number)
 
     def _take_nodes(self, nodes: np.ndarray, data: bytes) -> None:
-        tokens, chances = nodes["tokens"][:, 0], nodes["chances"][:, 0]
+        tokens, chances = nodes["tokens"], nodes["chances"]
         sound = (tokens >= 0) & (tokens < self._vocab_size) & (chances > 0)
         supports: Any = [None] * len(nodes)
         if self._ratio:
             supports = np.frombuffer(data, SUPPORT)
             ids, logits = supports[:, 0], supports[:, 1]
-            sound &= ((ids >= 0) & (ids < self._vocab_size) & (logits < np.inf)).all(1)
-            sound &= ((ids == tokens[:, None]) & (logits > -np.inf)).any(1)
+            valid = ((ids >= 0) & (ids < self._vocab_size) & (logits < np.inf)).all(1)
+            drawn = ((ids == tokens[:, :1]) & (logits > -np.inf)).any(1)
+            sound[:, 0] &= valid & drawn
         chances = np.where(sound, chances.clip(0, 1), 0)
         columns = nodes["request"], nodes["key"], nodes["position"], tokens, chances
         rows = zip(*(column.tolist() for column in columns), supports, strict=True)

@@ -15,6 +15,7 @@ class Counters:
     wait_seconds: float = 0.0
     drafts: int = 0
     drafted_tokens: int = 0
+    side_tokens: int = 0
     accepted_tokens: int = 0
     drafter_rounds: int = 0
     drafter_round_seconds: float = 0.0

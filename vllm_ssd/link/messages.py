@@ -80,6 +80,10 @@ class Progress(Struct, frozen=True, array_like=True):
     seed: int
     served: int  # Draft tokens that the target verifies next, or `WAITING`.
     gain: float  # Tokens that reading a certain node adds; 0 if it should not be read.
+    # Where the target verifies trees: the least chance under its outcome of a node that
+    # is worth reading, and the keys of the served nodes.
+    least: float = 0.0
+    keys: bytes = b""
 
 
 class Step(Message):

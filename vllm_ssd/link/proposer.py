@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from vllm_ssd.link.client import DrafterClient, Request
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
 from vllm_ssd.options import Options
-from vllm_ssd.policy.drafts import Drafts, make_drafts
+from vllm_ssd.policy.drafts import Drafts, accepted_rows, text_to_match
 from vllm_ssd.policy.keys import key_step
 from vllm_ssd.policy.matches import TAIL, Found, Matches, tail_of
 from vllm_ssd.policy.rate import Trust
 from vllm_ssd.policy.rule import FixedRule, Rule, Setting
-from vllm_ssd.policy.terms import WAITING
 from vllm_ssd.trace import Trace
 
 
@@ -42,7 +41,9 @@ class Proposer:
         self._is_fixed = options.fallback != "auto"
         self.requests: dict[int, Request] = {}  # By slot.
         self.reset()
-        key_step(0, 0)  # This compiles it, which a request must not wait for.
+        # These compile the loops, which a request must not wait for.
+        key_step(0, 0)
+        self._drafts(np.zeros(0, dtype=np.int64), [], setting.width)
 
     def reset(self) -> None:
         """Forget what was measured."""
@@ -78,19 +79,23 @@ class Proposer:
         self.rule.begin(len(batch), width)
 
         drafts = self._drafts(slots, requests, width)
-        late = drafts.can_grow & (self._is_fixed | (drafts.read == 0))
+        late = drafts.can_grow & (self._is_fixed | drafts.rows["is_open"][:, 0])
         deadline, may_wait = began + self._timeout(width), self.client.is_up
         while may_wait and len(waiting := self._waiting(requests, drafts, trust)):
             late[waiting] = True
-            may_wait = self._wait([requests[i] for i in waiting], width, deadline)
+            least = self.rule.least_chances(drafts, trust, waiting=True)[waiting]
+            may_wait = self._wait(
+                [requests[i] for i in waiting], least, width, deadline
+            )
             drafts = self._drafts(slots, requests, width)
 
         served = self.rule.rows(drafts)
+        for request, draft, count in zip(requests, drafts.rows, served, strict=True):
+            request.draft = draft[1 : 1 + count]
         gains = self.rule.gains(trust) * bool(width)
+        least = self.rule.least_chances(drafts, trust, waiting=False)
         terms = self.rule.terms(waiting=False)
-        self.client.step(requests, served.tolist(), gains.tolist(), width, terms)
-        for request, draft, count in zip(requests, drafts.tokens, served, strict=True):
-            request.served = draft[:count].tolist()
+        self.client.step(requests, gains.tolist(), least.tolist(), width, terms)
         if width:
             self._count(batch, hits, late.tolist())
         self._end_round(requests, gains.tolist(), width, began)
@@ -112,10 +117,14 @@ class Proposer:
         if rows and not self._rows:
             lost = self.rule.observe_step(rows, now - self._served_at, busy)
             if self._drafting is not None and self._width:
-                accepted = [one.accepted for one in batch]
+                accepted = [self._accepted_rows(one) for one in batch]
                 drafting = self._drafting + lost
                 self.rule.observe_round(accepted, rows, self._width, drafting)
         return now
+
+    def _accepted_rows(self, one: Verified) -> list[int]:
+        draft = self.requests[one.slot].draft[: one.scheduled]
+        return accepted_rows(draft, one.tokens[-1 - one.accepted : -1])
 
     def _busy_share(self) -> tuple[float, float]:
         """The time, and the share of the last step in which the drafter worked."""
@@ -133,9 +142,10 @@ class Proposer:
         """Gives, for each outcome, whether the drafter had predicted it."""
         counters, hits = self.client.counters, []
         for one, request in zip(batch, requests, strict=True):
-            if drafted := min(len(request.served), one.scheduled):
+            if drafted := min(len(request.draft), one.scheduled):
                 counters.drafts += 1
                 counters.drafted_tokens += drafted
+                counters.side_tokens += sum(request.draft["is_side"][:drafted].tolist())
                 counters.accepted_tokens += min(one.accepted, drafted)
             if request.sampling.seed != one.seed:
                 request.sampling = replace(request.sampling, seed=one.seed)
@@ -148,36 +158,42 @@ class Proposer:
 
     def _drafts(self, slots: np.ndarray, requests: list[Request], width: int) -> Drafts:
         options = self._options
-        walks = [request.tree.likeliest_path(width) for request in requests]
+        threshold = 0 if options.draft_threshold == "auto" else options.draft_threshold
+        walks = [one.tree.likeliest(width, one.branches, threshold) for one in requests]
         tails = [
-            tail_of(request.tokens[-TAIL:] + [node.token for node in path])
-            for request, (path, _) in zip(requests, walks, strict=True)
+            tail_of(request.tokens[-TAIL:] + text_to_match(walk))
+            for request, walk in zip(requests, walks, strict=True)
         ]
         found = self._matches.find(
             slots, np.array(tails, np.int64).reshape(-1, TAIL), width
         )
         on_a_miss = {"ngram": True, "skip": False}.get(options.fallback)
         wanted = [
-            options.uses_matches if path or on_a_miss is None else on_a_miss
-            for path, _ in walks
+            options.uses_matches if len(walk) > 1 or on_a_miss is None else on_a_miss
+            for walk in walks
         ]
         found = Found(*found[:2], found.chances * np.array(wanted)[:, None])
-        threshold = options.draft_threshold
-        return make_drafts(walks, found, 0.0 if threshold == "auto" else threshold)
+        drafts = Drafts(walks, found, threshold)
+        if options.verify == "ratio":
+            pairs = zip(requests, walks, strict=True)
+            drafts.paths = [request.tree.parents(walk) for request, walk in pairs]
+        return drafts
 
     def _waiting(
         self, requests: list[Request], drafts: Drafts, trust: np.ndarray
     ) -> np.ndarray:
         # The first token is not returned until the first draft is, so that is not due.
         due = [one.started and self._is_followed(one) for one in requests]
-        drafts = drafts._replace(can_grow=drafts.can_grow & np.array(due, dtype=bool))
+        drafts.open[~np.array(due, dtype=bool)] = 0
         return self.rule.waits_for(drafts, trust)
 
-    def _wait(self, requests: list[Request], width: int, deadline: float) -> bool:
+    def _wait(
+        self, requests: list[Request], least: np.ndarray, width: int, deadline: float
+    ) -> bool:
         """Ask for one more pass. False if there is no use in asking again."""
         began, count = time.monotonic(), len(requests)
         terms = self.rule.terms(waiting=True)
-        self.client.step(requests, [WAITING] * count, [1.0] * count, width, terms)
+        self.client.step(requests, [1.0] * count, least.tolist(), width, terms, True)
         with self._trace.span("wait", requests=count):
             answered = self.client.wait_for_pass(deadline)
         self.client.counters.wait_seconds += time.monotonic() - began
@@ -211,7 +227,7 @@ class Proposer:
                 "miss" if not is_hit else "late hit" if is_late else "hit",
                 accepted=one.accepted,
                 of=one.scheduled,
-                served=len(request.served),
+                served=len(request.draft),
             )
 
     def _end_round(

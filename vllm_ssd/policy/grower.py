@@ -13,7 +13,7 @@ from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
 from vllm_ssd.policy.tree import NONE, Forest
 
 _MAX_PAPER_CHILDREN = 33
-# The target verifies a chain, so a node that the next draft cannot hold is worth less.
+# A node that the next draft cannot hold is worth less: there is time to read it later.
 _LATER = 0.1
 # On hardware that the target could use, long shots gain a few percent at most, and
 # triple the drafter's work.
@@ -47,6 +47,7 @@ class Grower:
         self._worth = np.zeros(shape)  # Tokens that reading each child would add.
         self._aims = np.zeros(trees, worth.AIM)
         self.served, self.gain = self._aims["served"], self._aims["gain"]
+        self._served_keys = np.zeros((trees, limits.width), dtype=np.uint64)
         self._caps = np.zeros((trees * self._by_shares, depth + 1), dtype=np.int64)
 
     def plant(self, tree: int, text: list[int]) -> None:
@@ -54,9 +55,19 @@ class Grower:
         self._chances.start(tree)
         self._matches.start(tree, text)
 
-    def aim(self, tree: int, served: int, width: int, gain: float) -> None:
-        """`gain` is what reading a certain node adds. Call `appraise` after this."""
-        self._aims[tree] = served, width, gain
+    def aim(
+        self,
+        tree: int,
+        served: int,
+        width: int,
+        gain: float,
+        least: float = 0.0,
+        keys: bytes = b"",
+    ) -> None:
+        """Set its `worth.AIM` and the served keys. Call `appraise` after this."""
+        self._aims[tree] = served, width, gain, least
+        row = keys.ljust(self._served_keys[tree].nbytes, b"\0")
+        self._served_keys[tree] = np.frombuffer(row, np.uint64)
         if self._by_shares and served != WAITING:
             caps = self._shares.split(self._limits.budget, served)
             self._caps[tree, 1 : served + 2] = caps
@@ -150,8 +161,8 @@ class Grower:
             later, least = 0.0, least and _LEAST_SHARED_CHANCE
         chances, turns, first_turn = forest.place(nodes)
         worth.appraise(
-            *(forest.nodes, forest.children, self._aims, self._caps),
-            *(nodes, (chances, turns, first_turn)),
+            *(forest.nodes, forest.children, self._aims, self._served_keys),
+            *(self._caps, nodes, (chances, turns, first_turn)),
             (later, least, min(terms.wait_price, 1.0)),
             *(self._limits.max_len, self._worth),
         )

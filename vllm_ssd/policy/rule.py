@@ -20,6 +20,7 @@ from vllm_ssd.policy.width import Width
 _QUIET_STEPS, _QUICKER = 16, 0.9
 _MEMORY = 16  # In steps.
 _LEAST_SHARE = 0.05
+_USUAL_LAST = 0.5  # Over a draft's rows, this is about the chance of its last node.
 
 
 class Setting(NamedTuple):
@@ -62,13 +63,16 @@ class Rule:
         return seconds * -math.expm1(-max(0.0, self.target.drag) * busy)
 
     def observe_round(
-        self, accepted: list[int], rows: int, width: int, drafting: float
+        self, accepted: list[list[int]], rows: int, width: int, drafting: float
     ) -> None:
-        """`drafting` is all the time that the round took besides its verification."""
+        """`accepted` has the rows of each request's draft that the target followed.
+
+        `drafting` is all the time that the round took besides its verification.
+        """
         batch = len(accepted)
         plain = self.target.hoped(batch)
         drafting = min(drafting / plain, 3.0)  # A longer wait is a fault, not a price.
-        self._tokens.observe(1 + sum(accepted) / batch)
+        self._tokens.observe(1 + sum(map(len, accepted)) / batch)
         self._time.observe(self.target.hoped(rows) / plain + drafting)
         self._width.observe(accepted, width, drafting)
 
@@ -98,19 +102,29 @@ class Rule:
 
     def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
         """The requests that one more pass should serve before the target goes on."""
-        (short,) = drafts.can_grow.nonzero()
-        ends = short, drafts.read[short]
-        now, better = drafts.chances[ends], drafts.chances.copy()
-        added = (drafts.parent_chances[ends] - now) * trust[short]
-        terms = self.terms(waiting=True)
-        pays = now + added > self._row_price
-        pays &= added > terms.rate * terms.row_seconds
-        short, added = short[pays], added[pays]
-        tokens = added.sum()
-        if self._chooses_rows and len(short):
-            better[short, drafts.read[short]] += added
+        if not drafts.open.any():
+            return np.zeros(0, dtype=np.int64)
+        matched = drafts.matched()
+        added = (drafts.open - matched) * trust[:, None]
+        pays = matched + added > np.maximum(drafts.last, self._row_price)[:, None]
+        pays &= added > self._node_price
+        better = drafts.after_a_pass(added * pays)
+        tokens = better.sum() - drafts.chances.sum()
+        if self._chooses_rows:
             tokens = self._values(better).max() - self._values(drafts.chances).max()
-        return short if tokens > self._rate * self._pass(len(short)) else short[:0]
+        repays = tokens > self._rate * self._pass(int(pays.sum()))
+        return np.flatnonzero(pays.any(axis=1) & repays)
+
+    def least_chances(
+        self, drafts: Drafts, trust: np.ndarray, waiting: bool
+    ) -> np.ndarray:
+        """Under the root of the next draft, the least chance of a node that is worth
+        reading, since the draft would hold its likeliest child."""
+        # The next draft's last node is unknown, and is taken to be an ordinary one.
+        last = np.full(len(trust), _USUAL_LAST / drafts.rows.shape[1])
+        if waiting:
+            last = np.maximum(drafts.last, self._node_price)
+        return np.maximum(last, self._row_price) / trust
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
@@ -153,6 +167,12 @@ class Rule:
         return float(self._rate * self._pass(self._batch) / self._batch)
 
     @property
+    def _node_price(self) -> float:
+        """Tokens forgone for each further node in a pass that the worker waits for."""
+        terms = self.terms(waiting=True)
+        return terms.rate * terms.row_seconds
+
+    @property
     def _speed_up(self) -> float:
         return self._tokens.mean / self._time.mean
 
@@ -180,6 +200,11 @@ class FixedRule(Rule):
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         return np.ones_like(trust)
+
+    def least_chances(
+        self, drafts: Drafts, trust: np.ndarray, waiting: bool
+    ) -> np.ndarray:
+        return super().least_chances(drafts, np.ones_like(trust), waiting)
 
     def terms(self, waiting: bool) -> Terms:
         return super().terms(waiting)._replace(rate=0.0, wait_price=math.inf)

@@ -37,20 +37,23 @@ class Width:
         """In a ragged batch each request has its own rows, up to the width."""
         self._widths, self._ragged = np.array(ladder(width)), ragged
         self._depths = np.arange(width)
-        # At each depth, the share of requests that got there, and that got past it.
+        # For each row, the share of requests that had it accepted, and the next one.
         self._reached, self._passed = np.zeros((2, width))
         self._drafting, self._gained = Rate(0.0, 20, 0.1), Rate(1.0, 20, 0.1)
         self._choice, self._trial, self._rested = width, _TRIAL_ROUNDS, 0.0
 
-    def observe(self, accepted: list[int], width: int, drafting: float) -> None:
-        """`drafting` is the round's time besides its verification, in plain steps."""
-        counts, verified = np.array(accepted)[:, None], self._depths < width
-        self._reached = (
-            _KEEP * self._reached + (counts >= self._depths).mean(0) * verified
-        )
-        self._passed = _KEEP * self._passed + (counts > self._depths).mean(0) * verified
+    def observe(self, accepted: list[list[int]], width: int, drafting: float) -> None:
+        """`drafting` is the round's time besides its verification, in plain steps.
+
+        Rows are in order of chance, so this shows what each smaller width would gain.
+        """
+        rows = [row for path in accepted for row in (0, *path)]
+        shares = np.bincount(rows, minlength=len(self._depths) + 1) / len(accepted)
+        verified = self._depths < width
+        self._reached = _KEEP * self._reached + shares[:-1] * verified
+        self._passed = _KEEP * self._passed + shares[1:] * verified
         self._drafting.observe(drafting)
-        self._gained.observe(float(counts.mean()))
+        self._gained.observe(float(shares[1:].sum()))
         self._trial = max(0, self._trial - 1)
 
     def arrive(self, batch: int) -> None:
@@ -82,15 +85,16 @@ class Width:
         self._drafting, self._gained = Rate(0.0, 20, 0.1), Rate(1.0, 20, 0.1)
 
     def _acceptance(self) -> np.ndarray:
-        """By depth. One that is seldom reached is taken to be like those above it.
+        """How likely each row is against the one before. Where that is seldom seen, it
+        is taken to be like the earlier rows.
 
-        The first depth counts for little in that, since hopeless requests end there.
+        The first row counts for little in that, since hopeless requests end there.
         """
         passed, reached = self._passed, self._reached
         first = (passed[0] + 0.35) / (reached[0] + 0.5)
         above = passed.cumsum() - passed[0] + first
         above /= reached.cumsum() - reached[0] + 1
-        return (passed + 4 * above) / (reached + 4)
+        return np.minimum((passed + 4 * above) / (reached + 4), 1)
 
     def _tokens(self, acceptance: np.ndarray) -> np.ndarray:
         """For each width of the ladder, a request's tokens in a step."""

@@ -5,8 +5,9 @@ import numpy as np
 from vllm_ssd.policy.compiled import compiled
 from vllm_ssd.policy.tree import NONE
 
-# For each tree: the draft tokens served, the width, and what a certain node adds.
-AIM = np.dtype([("served", "i8"), ("width", "i8"), ("gain", "f8")])
+# For each tree: the draft tokens served, the width, what a certain node adds, and the
+# least chance under its outcome of a node worth reading, which is 0 for a chain.
+AIM = np.dtype([("served", "i8"), ("width", "i8"), ("gain", "f8"), ("least", "f8")])
 _LEAST_RUN = 0.3  # The chance below which a match is not followed within a pass.
 _TINY = 1e-12
 
@@ -16,6 +17,7 @@ def appraise(
     nodes: np.ndarray,
     children: np.ndarray,
     aims: np.ndarray,
+    served: np.ndarray,  # [trees, K], the keys of the nodes being verified
     caps: np.ndarray,  # [trees, depth], the paper's fan-outs; or empty
     which: np.ndarray,
     place: tuple[np.ndarray, np.ndarray, np.ndarray],
@@ -23,17 +25,25 @@ def appraise(
     max_len: int,
     worth: np.ndarray,  # [all nodes, children], to be set
 ) -> None:
-    """The next draft is the first children under the outcome, which is either a turn
-    off the served draft or the token after its end. Any other node counts `later` times
-    as much."""
+    """A node that the next draft would not hold counts `later` times as much.
+
+    After a chain, that draft is the first children under the outcome, which is either a
+    turn off the served draft or the token after its end. After a tree, the outcome is
+    a path's first node that was not served, and the draft is what is likely under it.
+    """
     (chances, turns, first_turn), (later, least_chance, wait_price) = place, limits
     for row, index in enumerate(which):
         node, aim = nodes[index], aims[nodes[index].tree]
         depth, end = node.depth + 1, aim.served + 1  # The deepest outcome is at `end`.
+        unserved = _first_unserved(nodes, index, served[node.tree]) if aim.least else 0
         for rank, child in enumerate(children[index]):
             outcome = first_turn[row] if turns[row] else depth if rank else end
             is_next = turns[row] + (rank > 0) <= 1 and outcome <= end
-            outcome, chance = min(outcome, end), chances[row, -1] * child.chance
+            outcome = min(unserved if aim.least else outcome, end)
+            chance = chances[row, -1] * child.chance
+            outcomes_chance = chances[row, outcome] if outcome < depth else chance
+            if aim.least:
+                is_next = chance > aim.least * outcomes_chance
             wanted = chance > 0 and aim.gain > 0 and child.node == NONE
             wanted &= depth < outcome + aim.width and node.position + 1 < max_len
             tokens = chance if is_next else chance * later
@@ -44,8 +54,16 @@ def appraise(
             else:
                 wanted &= tokens > least_chance
             # A node could also be read once its outcome is known, for a wait's price.
-            saved = (chances[row, outcome] if outcome < depth else chance) * wait_price
+            saved = outcomes_chance * wait_price
             worth[index, rank] = (min(tokens * aim.gain, saved) + _TINY) * wanted
+
+
+@compiled
+def _first_unserved(nodes: np.ndarray, index: int, served: np.ndarray) -> int:
+    """The depth at which the path to this node's children leaves the served nodes."""
+    while nodes[index].depth > 0 and nodes[index].key not in served:
+        index = nodes[index].parent
+    return nodes[index].depth + 1
 
 
 @compiled

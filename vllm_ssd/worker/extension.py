@@ -1,5 +1,6 @@
-"""Adds `ssd_stats` to vLLM's workers, for `collective_rpc` to call by name."""
+"""What SSD adds to vLLM's workers: `ssd_stats`, and a part in their warm-up."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,24 @@ _JOINED = "SSDExtension+"
 
 
 class SSDExtension:
+    # Only a worker needs `compat`, so these methods import it themselves.
+
+    def init_worker_extension(self) -> None:
+        from vllm_ssd.compat.warm_up import call_around_warm_up
+
+        call_around_warm_up(self)
+        if users := getattr(super(), "init_worker_extension", None):
+            users()
+
+    def around_warm_up(self) -> AbstractContextManager[None]:
+        from vllm_ssd.compat.runner import speculator_of
+
+        speculator = speculator_of(self)
+        return speculator.around_warm_up(self) if speculator else nullcontext()
+
     def ssd_stats(self) -> dict[str, Any] | None:
         """None on the ranks that own no drafter."""
-        from vllm_ssd.compat.runner import speculator_of  # Only a worker needs it.
+        from vllm_ssd.compat.runner import speculator_of
 
         speculator = speculator_of(self)
         return speculator.stats() if speculator else None
@@ -30,4 +46,4 @@ def __getattr__(name: str) -> type:
     if not name.startswith(_JOINED):
         raise AttributeError(name)
     theirs = resolve_name(name.removeprefix(_JOINED).replace(":", "."))
-    return globals().setdefault(name, type(name, (theirs, SSDExtension), {}))
+    return globals().setdefault(name, type(name, (SSDExtension, theirs), {}))

@@ -16,6 +16,7 @@ from vllm_ssd.compat.runner import (
 from vllm_ssd.link.client import Request
 from vllm_ssd.link.messages import Sampling
 from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.policy.shapes import chain_parents, shapes_of
 from vllm_ssd.worker.notes import Served
 
 
@@ -28,7 +29,7 @@ class LookUp:
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
 
-    def add(self, slot: int, new: NewRequestData) -> None:
+    def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         # Preemption calls no hook, so the slot or the id may still be in use here.
         self.finish([self._ids.get(slot, ""), new.req_id])
         params, tokens = new.sampling_params, list(map(int, new.prefill_token_ids))
@@ -42,7 +43,7 @@ class LookUp:
         scope = getattr(new, "ssd_scope", b"")  # A warm-up request has none.
         resumed = bool(len(tokens) > self._states.prompt_len.np[slot])
         self._slots[new.req_id], self._ids[slot] = slot, new.req_id
-        self.proposer.add(slot, Request(tokens, sampling, scope, started=resumed))
+        self.proposer.add(slot, Request(tokens, sampling, scope, resumed, branches))
 
     def finish(self, ids: Iterable[str]) -> None:
         for slot in (self._slots.pop(one) for one in ids if one in self._slots):
@@ -70,6 +71,15 @@ class LookUp:
         is_served = np.arange(drafts.tokens.shape[1]) < counts[:, None]
         tokens[rows, : is_served.shape[1]] = np.where(is_served, drafts.tokens, -1)
         return async_tensor_h2d(tokens, device=self._device)
+
+    def shapes(self, served: Served, requests: int) -> Tensor:
+        """As `shapes_of` gives them. Filler hangs from the row before it."""
+        rows, drafts, counts = served
+        parents = chain_parents(requests, len(self._depths) - 1)
+        chain = np.arange(drafts.parents.shape[1])
+        is_served = chain < counts[:, None]
+        parents[rows, : len(chain)] = np.where(is_served, drafts.parents, chain)
+        return async_tensor_h2d(shapes_of(parents), device=self._device)
 
     def _verified(
         self, batch: InputBatch, num_sampled: Tensor, seeds: Tensor

@@ -27,6 +27,7 @@ _COUNTERS = {
     "wait_seconds": "Time that the worker waited for the drafter.",
     "drafts": "Drafts verified, not counting filler.",
     "drafted_tokens": "Draft tokens verified, not counting filler.",
+    "side_tokens": "Draft tokens verified in a tree that a chain would not have held.",
     "accepted_tokens": "Draft tokens accepted, not counting filler.",
     "drafter_rounds": "Steps whose outcomes the drafter took in.",
     "drafter_round_seconds": "Time that the drafter spent in passes.",

@@ -2,6 +2,8 @@
 
 import logging
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,6 +33,8 @@ from vllm_ssd.worker.look_up import LookUp
 from vllm_ssd.worker.metrics import PeriodicLog
 from vllm_ssd.worker.notes import Confidences, Distributions, Served
 from vllm_ssd.worker.placement import place
+from vllm_ssd.worker.shape import Shape, can_branch
+from vllm_ssd.worker.trees import Trees
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -45,6 +49,7 @@ class SSDSpeculator(BaseSpeculator):
         spec = vllm_config.speculative_config
         options = Options.parse(spec.speculator_options)
         self.rejection_sampler_cls = verifier.verifier_class(spec)
+        self._shape, self._states = Shape(vllm_config, options), req_states
         self._notes: Confidences | Distributions | None = None
         if options.verify == "ratio":
             self._notes = Distributions(vllm_config, device)
@@ -100,6 +105,12 @@ class SSDSpeculator(BaseSpeculator):
             self._cores.borrow_when(self._client.is_idle)
         self._cores.borrow(False)
 
+    @contextmanager
+    def around_warm_up(self, worker: Any) -> Iterator[None]:
+        with self._shape.checked(worker, self._states):
+            yield
+        self.reset_state()
+
     def capture(self) -> None:
         pass
 
@@ -111,8 +122,11 @@ class SSDSpeculator(BaseSpeculator):
             self._has_served = True
             self.reset_state()
         self._cores.borrow(True)  # A prompt costs the target far more than the draft.
-        if self._link and new_req_data.sampling_params:
-            self._link.add(req_index, new_req_data)
+        if trees := self._shape.trees:
+            trees.reset(req_index)
+        if self._link and (params := new_req_data.sampling_params):
+            branches = bool(trees and self._serving and can_branch(params))
+            self._link.add(req_index, new_req_data, branches)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self._link:
@@ -149,6 +163,8 @@ class SSDSpeculator(BaseSpeculator):
             self._rest(batch)
             return last.repeat(1, self._width)
 
+        if trees := self._shape.trees:
+            trees.keep_accepted()
         self._cores.borrow(False)
         served, tokens = None, last.new_empty(batch.num_reqs, self._width)
         if self._link:
@@ -157,6 +173,8 @@ class SSDSpeculator(BaseSpeculator):
             tokens = self._link.tokens(served, batch.num_reqs)
             self._begin_step(batch, served)
         tokens = get_tp_group().broadcast(tokens)
+        if trees:
+            trees.shapes[batch.idx_mapping] = self._shapes(trees, served, batch)
         if not (self._trims and self._serving):
             # Filler must be a valid id: -1 would crash the target's embedding.
             tokens = torch.where(tokens < 0, last, tokens)
@@ -186,7 +204,16 @@ class SSDSpeculator(BaseSpeculator):
             self._close()
             self._client.listen()  # It finds the drafter gone, and closes the link.
         self._restore_cores()
+        if self._shape.trees:
+            self._shape.trees.release()
         super().shutdown()
+
+    def _shapes(self, trees: Trees, served: Served | None, batch: InputBatch) -> Tensor:
+        if self._link and served:
+            shapes = self._link.shapes(served, batch.num_reqs)
+        else:
+            shapes = torch.empty_like(trees.shapes[: batch.num_reqs])
+        return get_tp_group().broadcast(shapes)
 
     def _rest(self, batch: InputBatch) -> None:
         """No sync and no work for each request, so that it costs what plain does."""

@@ -6,16 +6,32 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
+from vllm_ssd.compat.runner import InputBatch
 from vllm_ssd.compat.sampler import RejectionSampler, Rows, SamplingVerifier
 from vllm_ssd.options import METHOD, Options
-from vllm_ssd_kernels.coupled_accept import coupled_accept
+from vllm_ssd.worker.trees import Trees
+from vllm_ssd_kernels.coupled_accept import Accepted, coupled_accept
 
 
 class CoupledVerifier(SamplingVerifier):
-    """Keeps the draft while it matches what plain vLLM would sample."""
+    """Follows the draft for as long as it holds what plain vLLM would sample."""
 
-    def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor]:
-        return coupled_accept(rows.sampled, rows.inputs, rows.starts, width)
+    trees: Trees | None = None
+
+    def __call__(self, logits: Tensor, batch: InputBatch, *args: Any) -> Any:
+        if self.trees:
+            self.trees.restore_positions()
+        return super().__call__(logits, batch, *args)
+
+    def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            self.trees.lineage(slots, indices) if self.trees else (indices - 1, indices)
+        )
+
+    def accept(self, rows: Rows, width: int) -> Accepted:
+        return coupled_accept(
+            rows.sampled, rows.inputs, rows.parents, rows.starts, width
+        )
 
 
 class RelaxedVerifier(CoupledVerifier):
@@ -27,8 +43,8 @@ class RelaxedVerifier(CoupledVerifier):
         super().__init__(sampler, spec, *args, **kwargs)
         self._top_k = Options.parse(spec.speculator_options).accept_top_k
 
-    def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor]:
-        inputs, depths, logits = rows.inputs, rows.depths, rows.logits
+    def accept(self, rows: Rows, width: int) -> Accepted:
+        inputs, depths, logits = rows.inputs, rows.indices, rows.logits
         drafts = inputs.roll(-1).long()  # The token that each row's logits judge.
         # Filler repeats a request's first input, and is nobody's proposal.
         filler = inputs[torch.arange(len(inputs), device=inputs.device) - depths]

@@ -1,0 +1,222 @@
+"""The target verifies random trees, in which the true text lies in side branches."""
+
+import logging
+import random
+
+import pytest
+import torch
+from support import stand_in_graphs
+from support.engines import Engine, RemoteError, ssd, tokens_of
+from support.models import lora_adapter, random_prompts
+from support.random_trees import hide_in_trees
+
+from vllm_ssd.policy.shapes import DEPTH, PATH, shapes_of
+
+K, TREE = 19, {"shape": "tree"}  # More rows than tree attention takes in one group.
+SEEDED = {"temperature": 1, "seed": 5, "max_tokens": 50}
+LORA = {"enable_lora": True, "max_lora_rank": 8}
+# With little KV and few tokens a step, there are preemptions and mixed batches.
+TIGHT = {"max_model_len": 128, "num_gpu_blocks_override": 14}
+TIGHT |= {"max_num_batched_tokens": 64, "max_num_seqs": 3}
+
+
+def worker_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker
+
+
+def compare(engine, plain, prompts, params, **kwargs):
+    theirs = plain.generate(prompts, params, **kwargs)
+    hide_in_trees(engine, prompts, tokens_of(theirs))
+    with engine.counting() as grown:
+        ours = engine.generate(prompts, params, **kwargs)
+    assert tokens_of(ours) == tokens_of(theirs)
+    assert grown["accepted_tokens"] > sum(map(len, tokens_of(ours))) / 5
+    for a, b in zip(ours, theirs, strict=True):
+        pairs = a.outputs[0].logprobs or [], b.outputs[0].logprobs or []
+        for row, other in zip(*pairs, strict=True):
+            values = [{t: v.logprob for t, v in one.items()} for one in (row, other)]
+            assert values[0] == pytest.approx(values[1], abs=1e-3)
+    return ours
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with Engine(tiny("qwen3"), max_model_len=128, **LORA) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with Engine(tiny("qwen3"), ssd(tiny("qwen3"), K, TREE), **TIGHT, **LORA) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("params", [{}, SEEDED | {"top_p": 0.9}], ids=str)
+def test_just_after_the_prompt_and_across_blocks(engine, plain, params):
+    for length in (1, 15, 16, 17, 30):
+        compare(engine, plain, random_prompts(length), params | {"logprobs": 2})
+
+
+def test_up_to_max_model_len(engine, plain):
+    for length in range(100, 124, 5):
+        (output,) = compare(engine, plain, random_prompts(length), {"max_tokens": 99})
+        assert length + len(output.outputs[0].token_ids) == 128
+
+
+def test_a_stop_inside_a_side_branch(engine, plain):
+    prompts = random_prompts(9)
+    (tokens,) = plain.tokens(prompts, SEEDED)
+    hide_in_trees(engine, prompts, [tokens])
+    for stop in tokens[3:12]:
+        with engine.counting() as grown:
+            (ours,) = engine.tokens(prompts, SEEDED | {"stop_token_ids": [stop]})
+        assert ours == tokens[: tokens.index(stop) + 1] and grown["accepted_tokens"]
+
+
+def test_a_cached_prefix_that_came_through_side_branches(engine, plain):
+    (output,) = compare(engine, plain, random_prompts(4, seed=7), SEEDED)
+    text = output.prompt_token_ids + list(output.outputs[0].token_ids)
+    longer = [{"prompt_token_ids": [*text, 77]}]
+    (again,) = compare(engine, plain, longer, {"logprobs": 1})
+    assert again.num_cached_tokens == 48
+
+
+def test_preemption_and_prompts_beside_trees(engine, plain):
+    before = engine.metric("vllm:num_preemptions")
+    compare(engine, plain, random_prompts(3, 70, 9, 40, 20, 5, seed=1), SEEDED)
+    assert engine.metric("vllm:num_preemptions") > before
+
+
+def test_a_request_that_needs_a_chain_gets_one_beside_trees(engine, plain):
+    prompts = random_prompts(5, 6, 7, seed=2)
+    params = [SEEDED, {"frequency_penalty": -2, "max_tokens": 20}, SEEDED]
+    engine.run(listen)
+    for _ in range(2):
+        compare(engine, plain, prompts, params)
+    assert engine.run(heard) == ["SSD verifies chains for requests with penalties."]
+
+
+def test_an_adapter(engine, plain, tmp_path):
+    adapters = [lora_adapter(tmp_path), None]
+    compare(engine, plain, random_prompts(6, 7), SEEDED, lora_request=adapters)
+
+
+def errors_of_random_trees(llm):
+    """For each node, how far it is from vLLM's own pass over its path."""
+    from vllm import SamplingParams
+
+    from vllm_ssd.compat.rehearsal import Rehearsal
+
+    worker, rng, errors = worker_of(llm), random.Random(0), []
+    trees = worker.model_runner.speculator._shape.trees
+    rehearsal = Rehearsal(worker, 64, SamplingParams(allowed_token_ids=[9], seed=0))
+    for length in (1, 16, 37):
+        prompt, draft = (rng.sample(range(9999), n) for n in (length, K))
+        parents = [rng.randint(max(0, row - 4), row) for row in range(K)]
+        (shape,) = shapes_of(torch.tensor([parents]).numpy())
+        with torch.inference_mode():
+            rehearsal.prefill(prompt)
+            trees.shapes[rehearsal.slot] = trees.shapes.new_tensor(shape)
+            for row, ours in enumerate(rehearsal.decode(length, draft)):
+                path = shape[row, PATH + 1 :][: shape[row, DEPTH]]
+                text = [*prompt, 9, *(draft[index - 1] for index in path)]
+                errors.append(float((rehearsal.prefill(text)[-1] - ours).abs().max()))
+    rehearsal.finish()
+    llm.reset_prefix_cache()  # Its blocks have been overwritten.
+    return errors
+
+
+def test_each_node_agrees_with_a_pass_over_its_path_alone(engine):
+    errors = engine.run(errors_of_random_trees)
+    assert len(errors) == 3 * (K + 1) and max(errors) < 1e-3
+
+
+def listen(llm):
+    llm.heard = []
+    handler = logging.Handler()
+    handler.emit = lambda record: llm.heard.append(record.getMessage())
+    logging.getLogger("vllm.ssd").handlers = [handler]
+
+
+def heard(llm):
+    return [line for line in llm.heard if "chains" in line]
+
+
+def start_again(llm, fault):
+    """The start-up check with a fault. Gives whether trees survive it."""
+    from vllm_ssd.worker import trees
+
+    attention, keep = trees.tree_attention, trees.keep_paths
+
+    def sees_its_siblings(query, cache, layout, *args):
+        earlier = torch.arange(len(query), device=query.device)
+        chain = {"shared_len": layout.shared_len + earlier + 1, "own_len": 0 * earlier}
+        attention(query, cache, layout._replace(**chain), *args)
+
+    match fault:
+        case "mask":
+            trees.tree_attention = sees_its_siblings
+        case "kv":
+            trees.keep_paths = lambda *args: None
+        case "crash":
+            trees.tree_attention = None
+    worker = worker_of(llm)
+    with worker.around_warm_up():
+        pass
+    trees.tree_attention, trees.keep_paths = attention, keep
+    llm.reset_prefix_cache()
+    return worker.model_runner.speculator._shape.trees is not None
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("mask", "differ"), ("kv", "differ"), ("crash", "TypeError")]
+)
+def test_a_fault_trips_the_start_up_check(engine, plain, fault, words):
+    engine.run(listen)
+    assert not engine.run(start_again, fault)
+    (warning,) = engine.run(heard)
+    assert words in warning
+    prompts = random_prompts(8)
+    assert engine.tokens(prompts, SEEDED) == plain.tokens(prompts, SEEDED)
+    assert engine.run(start_again, None)
+
+
+def with_graphs(llm, is_broken):
+    """Warms up again with stand-in graphs. Gives, for each capture, if it had trees."""
+    worker, captures = worker_of(llm), []
+    runner, shape = worker.model_runner, worker.model_runner.speculator._shape
+    capture = stand_in_graphs.for_target(runner, rows=8, requests=[1, 4])
+    runner.capture_model = lambda: captures.append(bool(shape.trees)) or capture()
+    with worker.around_warm_up():
+        runner.capture_model()
+        if is_broken:  # The graphs go on reading the buffer that they were given.
+            shape.trees._own_slots = shape.trees._own_slots.clone()
+    return captures
+
+
+def replays(llm):
+    graphs = worker_of(llm).model_runner.cudagraph_manager.graphs
+    return {shape.num_reqs: graph.replays for shape, graph in graphs.items()}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the graphs are stand-ins")
+def test_through_graphs_with_padding(tiny, plain):
+    spec = ssd(tiny("qwen3"), 7, TREE | {"fallback": "wait"})
+    with Engine(tiny("qwen3"), spec, async_scheduling=True) as engine:
+        assert engine.run(with_graphs, False) == [True]
+        assert engine.run(replays) == {1: 1, 4: 0}
+        params = [SEEDED | {"max_tokens": n, "logprobs": 1} for n in (20, 30, 70)]
+        compare(engine, plain, random_prompts(3, 30, 14), params)
+        assert min(engine.run(replays).values()) > 3
+        assert engine.run(with_graphs, True) == [True, False]
+
+
+def test_a_sliding_window(tiny):
+    model = tiny("windowed")
+    with Engine(model) as plain, Engine(model, ssd(model, 40, TREE)) as engine:
+        compare(engine, plain, random_prompts(3, 23, 60), SEEDED | {"logprobs": 1})
+
+
+def test_a_forced_tree_that_cannot_be_had_is_an_error(tiny):
+    with pytest.raises(RemoteError, match="cannot be 'tree' with a max_model_len"):
+        Engine(tiny("qwen3"), ssd(tiny("qwen3"), 2, TREE), max_model_len=7)

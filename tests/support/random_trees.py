@@ -1,0 +1,50 @@
+"""Replaces an engine's drafts by random trees, each with the true text hidden in it.
+
+A real drafter puts the truth on its main line far more often than in a side branch.
+"""
+
+import random
+
+import numpy as np
+
+from vllm_ssd.policy.drafts import Drafts, Row
+from vllm_ssd.policy.matches import Found
+
+_VOCAB = 49152
+
+
+def hide_in_trees(engine, prompts, outputs):
+    """Each prompt goes on as its output does."""
+    texts = [
+        prompt["prompt_token_ids"] + list(output)
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    engine.run(lambda llm: llm.collective_rpc(_plant, args=(texts,)))
+
+
+def _plant(worker, texts):
+    if not (link := worker.model_runner.speculator._link):
+        return
+    rng = random.Random(0)
+
+    def drafts(slots, requests, width):
+        walks = [_walk(rng, request, texts, width) for request in requests]
+        nothing = np.zeros((len(walks), width), np.int64)
+        return Drafts(walks, Found(nothing, nothing, nothing * 0.0), 0.0)
+
+    link.proposer._drafts = drafts
+
+
+def _walk(rng, request, texts, width):
+    known = len(request.tokens)
+    text = next((text for text in texts if text[:known] == request.tokens), [])
+    truth, tip = text[known:], 0
+    rows = [Row(0, 0, 0, 0, 1.0, False, False)]
+    for row in range(1, width + 1):
+        # The first node is wrong, so whatever is accepted lies in a side branch.
+        is_true = truth and row > 1 and request.branches and rng.random() < 0.5
+        parent = tip if is_true else rng.randrange(row) if request.branches else row - 1
+        token = truth.pop(0) if is_true else rng.randrange(_VOCAB)
+        tip = row if is_true else tip
+        rows.append(Row(token, parent, 0, 0, 1 - row / 100, False, False))
+    return rows

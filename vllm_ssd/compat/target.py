@@ -1,0 +1,90 @@
+"""The target's pass: its layers, its attention metadata, and its CUDA graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+
+from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.runner import GPUModelRunner, InputBatch
+
+with vllm_imports():
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+require(GPUModelRunner, "model_state", "kv_cache_config", "rejection_sampler")
+require(GPUModelRunner, "cudagraph_manager", "capture_model", "max_num_tokens")
+require(CudaGraphManager, "graphs", "release_graphs", "cudagraph_mode")
+require(DefaultModelState, "prepare_attn", "rope_state")
+require(
+    InputBatch,
+    *("num_reqs_after_padding", "num_tokens_after_padding", "num_draft_tokens"),
+    *("query_start_loc_np", "cu_num_logits", "cu_num_logits_np"),
+    *("positions", "input_ids"),
+)
+
+# It gets the batch, each layer's metadata, each KV group's block table and slots, and
+# whether the pass is one whole CUDA graph. It gives the metadata to use.
+AttentionHook = Callable[
+    [InputBatch, dict[str, Any], Sequence[Tensor], Tensor, bool], dict[str, Any]
+]
+
+
+class Target:
+    def __init__(self, worker: Any) -> None:
+        self._runner = runner = worker.model_runner
+        self.verifier, self.max_tokens = runner.rejection_sampler, runner.max_num_tokens
+        layers = runner.vllm_config.compilation_config.static_forward_context
+        self.groups: list[dict[str, Any]] = [
+            {name: layers[name] for name in group.layer_names}
+            for group in runner.kv_cache_config.kv_cache_groups
+        ]
+
+    @property
+    def has_plain_positions(self) -> bool:
+        state = self._runner.model_state
+        return type(state) is DefaultModelState and state.rope_state is None
+
+    @property
+    def graphs_hold_prompts(self) -> bool:
+        """Then a graph's attention must serve rows of any kind."""
+        mode = self._runner.cudagraph_manager.cudagraph_mode
+        return mode.mixed_mode() == CUDAGraphMode.FULL
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._runner.cudagraph_manager.graphs)
+
+    def capture_again(self) -> None:
+        self._runner.cudagraph_manager.release_graphs()
+        self._runner.capture_model()
+
+    def hook_attention(self, hook: AttentionHook | None) -> None:
+        state = self._runner.model_state
+        if not hasattr(state, "attn_hook"):
+            _add_attn_hook(state)
+        state.attn_hook = hook
+
+
+def _add_attn_hook(state: Any) -> None:
+    prepare_attn = state.prepare_attn
+
+    def with_hook(
+        batch: InputBatch,
+        mode: CUDAGraphMode,
+        tables: Sequence[Tensor],
+        slots: Tensor,
+        *args: Any,
+        for_capture: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        metadata = prepare_attn(
+            batch, mode, tables, slots, *args, for_capture=for_capture, **kwargs
+        )
+        if state.attn_hook is None:
+            return metadata
+        is_graph = for_capture or mode == CUDAGraphMode.FULL
+        return state.attn_hook(batch, metadata, tables, slots, is_graph)
+
+    state.prepare_attn = with_hook
