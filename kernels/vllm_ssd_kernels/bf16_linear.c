@@ -1,7 +1,8 @@
 // Rows of bfloat16 times bfloat16 weights. See bf16_linear.py.
 #include "vectors.h"
 
-#define BLOCK 96 // Rows that stay in the cache while every panel passes them.
+#define BLOCK 96  // Rows that stay in the cache while every panel passes them.
+#define CHUNK 128 // Pairs of a panel that stay in the cache while every tile passes them.
 
 #if LANES == 16 && defined(__AVX512BF16__)
 typedef int32_t Pair; // Two inputs.
@@ -44,15 +45,18 @@ static inline void store(uint16_t *y, Floats low, Floats high) {
 }
 #endif
 
+// Adds some pairs' products to `totals`. With each pair, it asks for `pace` more bytes of
+// the weights from `ahead` on.
 static inline __attribute__((always_inline)) void
-tile(int rows, const Pair *x, int pairs, const Bits *weights, uint16_t *y, int outputs) {
+tile(int rows, const Pair *x, int pairs, const Bits *weights, const char *ahead,
+     size_t pace, Floats (*totals)[2]) {
   Floats sums[ROWS][2];
 #pragma GCC unroll 12
   for (int r = 0; r < rows; r++)
-    sums[r][0] = sums[r][1] = (Floats){};
+    sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
 #pragma GCC unroll 1
-  for (int p = 0; p < pairs; p++, weights += 2, x += rows) {
-    prefetch_weights(weights);
+  for (int p = 0; p < pairs; p++, weights += 2, x += rows, ahead += pace) {
+    prefetch_weights(ahead);
 #pragma GCC unroll 1 // Unrolled, GCC spills sums on AVX2.
     for (int step = 0; step < STEPS; step++) {
 #pragma GCC unroll 12
@@ -64,7 +68,30 @@ tile(int rows, const Pair *x, int pairs, const Bits *weights, uint16_t *y, int o
   }
 #pragma GCC unroll 12
   for (int r = 0; r < rows; r++)
-    store(y + (size_t)r * outputs, sums[r][0], sums[r][1]);
+    totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+
+// One panel for up to BLOCK rows. Its tiles take turns on each chunk and share the work of
+// fetching the next, so that memory is read for as long as there is arithmetic to do.
+static void panel(const Pair *x, int rows, int height, int pairs, const Bits *weights,
+                  uint16_t *y, int outputs) {
+  Floats totals[BLOCK][2];
+  for (int r = 0; r < rows; r++)
+    totals[r][0] = totals[r][1] = (Floats){};
+  size_t tiles = (rows + height - 1) / height, pace = (2 * sizeof(Bits) - 1) / tiles + 1;
+  for (int p = 0; p < pairs; p += CHUNK) {
+    int count = pairs - p < CHUNK ? pairs - p : CHUNK;
+    const char *ahead = (const char *)(weights + 2 * p) + (tiles - 1) * CHUNK * pace;
+    for (int first = 0; first < rows; first += height, ahead += count * pace) {
+      int own = rows - first < height ? rows - first : height;
+#define TILE(own)                                                                      \
+  tile(own, x + (size_t)first * pairs + p * own, count, weights + 2 * p, ahead, pace,  \
+       totals + first)
+      TILE_OF(own)
+    }
+  }
+  for (int r = 0; r < rows; r++)
+    store(y + (size_t)r * outputs, totals[r][0], totals[r][1]);
 }
 
 // Returns 0, or 1 if there is no memory.
@@ -76,21 +103,21 @@ int bf16_linear(const int32_t *x,    // [rows, inputs / 2], two values a word
   Pair *tiles = malloc(sizeof(Pair) * rows * pairs); // Each [pairs, its rows].
   if (!tiles)
     return 1;
+  // The tiles are equally high, since a low one would wait on its own few sums.
+  int count = rows / ROWS + (rows % ROWS || !rows), height = (rows - 1) / count + 1;
   for (int row = 0; row < rows; row++) {
-    int first = row - row % ROWS, height = rows - first < ROWS ? rows - first : ROWS;
+    int first = row - row % height, own = rows - first < height ? rows - first : height;
     for (size_t p = 0; p < pairs; p++)
-      tiles[first * pairs + p * height + row % ROWS] = to_pair(x[row * pairs + p]);
+      tiles[first * pairs + p * own + row % height] = to_pair(x[row * pairs + p]);
   }
 #pragma omp parallel num_threads(threads) if (threads > 1)
-  for (int block = 0; block < rows; block += BLOCK)
+  for (int first = 0; first < rows; first += BLOCK / ROWS * height) {
+    int own = rows - first < BLOCK / ROWS * height ? rows - first : BLOCK / ROWS * height;
 #pragma omp for schedule(dynamic, 2) nowait
     for (int column = 0; column < outputs; column += PANEL)
-      for (int first = block; first < rows && first < block + BLOCK; first += ROWS) {
-#define TILE(height)                                                                   \
-  tile(height, tiles + first * pairs, pairs, weights + column * pairs / LANES,         \
-       y + (size_t)first * outputs + column, outputs)
-        TILE_OF(rows - first)
-      }
+      panel(tiles + first * pairs, own, height, pairs, weights + column * pairs / LANES,
+            y + (size_t)first * outputs + column, outputs);
+  }
   free(tiles);
   return 0;
 }

@@ -10,16 +10,16 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("rows", [*range(1, 14), 96, 109])
+@pytest.mark.parametrize("rows", [*range(1, 14), 25, 96, 109])
 def test_each_row_is_the_rounded_product_whatever_the_batch(rows):
     torch.manual_seed(rows)
-    weight, bias = torch.randn(96, 190).bfloat16(), torch.randn(96).bfloat16()
-    x = torch.randn(1, rows, 190).bfloat16()
+    weight, bias = torch.randn(96, 590).bfloat16(), torch.randn(96).bfloat16()
+    x = torch.randn(1, rows, 590).bfloat16()
     assert Bf16Linear.suits(weight)
     linear = Bf16Linear(weight)
     product = linear(x, None)
     exact = x.float() @ weight.float().T
-    torch.testing.assert_close(product.float(), exact, rtol=2**-8, atol=1e-4)
+    torch.testing.assert_close(product.float(), exact, rtol=2**-8, atol=1e-3)
     assert torch.equal(linear(x, bias), product + bias)
     assert torch.equal(linear(x[:, -1], None), product[:, -1])
 

@@ -26,6 +26,7 @@ from vllm_ssd.link.messages import (
 from vllm_ssd.options import Options
 from vllm_ssd.policy.grower import Grower
 from vllm_ssd.policy.terms import CHILDREN, WAITING
+from vllm_ssd.portable.cores import CoreSwitch
 from vllm_ssd.trace import Trace
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ class Drafter:
         # For each tree, its client's place in `seen`, and that client's number for it.
         self._clients, self._numbers = np.zeros((2, trees), dtype=np.int64)
         self._width, self._rounds = load.width, Counter[bytes]()
+        self._cores = CoreSwitch()
+        self._own_cores = cores, threads = self._cores.current
+        self._all_cores = cores | set(load.lent_cores), threads + load.lent_threads
         self._is_asked = self._prefill_is_due = self._has_news = False
 
     def run(self, beat: Callable[[], None]) -> None:
@@ -65,11 +69,13 @@ class Drafter:
     def work(self) -> bool:
         """Make one pass, if one is wanted. Outcomes are taken in between two calls."""
         began = time.monotonic()
+        is_awaited = self._is_asked
         chunks, nodes = self._choose()
         records = self.grower.forest.nodes.take(nodes)
         self._announce(records, idle=not (chunks or len(nodes)))
         if not (chunks or len(nodes)):
             return False
+        self._cores.use(self._all_cores if is_awaited else self._own_cores)
         rows = lay_out(chunks, nodes, self.grower.forest, self.roster)
         fan_outs = self.grower.fan_outs(nodes) if self._steers else 0
         with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):

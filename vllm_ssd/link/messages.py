@@ -46,6 +46,9 @@ class Load(Message):
     vocab_size: int  # The target's.
     use_fp64_gumbel: bool
     reuse_prefixes: bool
+    # The target's cores, and its threads, which a pass may use while the target waits.
+    lent_cores: tuple[int, ...] = ()
+    lent_threads: int = 0
 
 
 class Sampling(Struct, frozen=True):

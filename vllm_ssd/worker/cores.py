@@ -1,20 +1,17 @@
 """Keeps a CPU target off the drafter's cores, except when it has more use for them."""
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 
-import torch
-
+from vllm_ssd.portable.cores import Cores, CoreSwitch, current_cores
 from vllm_ssd.portable.linear import pacers
 from vllm_ssd.worker.placement import Placement
 
 
 @cache
-def _unpinned() -> tuple[set[int], int]:
+def _unpinned() -> Cores:
     """The cores and thread count from before any engine in this process split them."""
-    return os.sched_getaffinity(0), torch.get_num_threads()
+    return current_cores()
 
 
 class TargetCores:
@@ -25,19 +22,19 @@ class TargetCores:
         self._split = (own, threads) if own else None
         self._whole = own | set(placement.cores), self._before[1]
         self._borrows = borrows
-        self._current = os.sched_getaffinity(0), torch.get_num_threads()
+        self._switch = CoreSwitch()
         self._pacer: Callable[[], None] | None = None
 
     def borrow(self, borrowed: bool) -> None:
         if self._split:
-            self._use(self._whole if borrowed and self._borrows else self._split)
+            self._switch.use(self._whole if borrowed and self._borrows else self._split)
 
     def borrow_when(self, drafter_is_idle: Callable[[], bool]) -> None:
-        """On the portable platform, take them in mid-pass once the table is full."""
+        """On the portable platform, take them in mid-pass once the drafter rests."""
 
         def pace() -> None:
-            if self._current == self._split and drafter_is_idle():
-                self._use(self._whole)
+            if self._switch.current == self._split and drafter_is_idle():
+                self._switch.use(self._whole)
 
         if self._split and self._borrows:
             self._pacer = pace
@@ -46,12 +43,4 @@ class TargetCores:
     def restore(self) -> None:
         if self._pacer in pacers:
             pacers.remove(self._pacer)
-        self._use(self._before)
-
-    def _use(self, setting: tuple[set[int], int]) -> None:
-        if setting != self._current:
-            cores, threads = self._current = setting
-            for thread in os.listdir("/proc/self/task"):
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), cores)
-            torch._C.set_num_threads(threads)  # vLLM's CPU worker disables the alias.
+        self._switch.use(self._before)

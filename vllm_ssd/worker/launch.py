@@ -82,6 +82,8 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
         vocab_size=config.model_config.get_vocab_size(),
         use_fp64_gumbel=config.model_config.use_fp64_gumbel,
         reuse_prefixes=bool(config.cache_config.enable_prefix_caching),
+        lent_cores=placement.target_cores * options.borrow_cores,
+        lent_threads=placement.target_threads * options.borrow_cores,
     )
 
 
