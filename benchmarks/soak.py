@@ -88,17 +88,18 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=10)
     # Under load, "auto" may leave the drafter with nothing to be killed in.
     parser.add_argument("--fallback", default="wait")
+    parser.add_argument("--shape", choices=("tree", "chain"), default="tree")
     parser.add_argument("--log", type=Path, default=Path("soak.log"))
     args = parser.parse_args()
     requests, shared_before = make_requests(args), set(os.listdir("/dev/shm"))
-    spec = {"method": "ssd", "model": args.draft}
-    if args.fallback != "auto":
-        spec["speculator_options"] = {"fallback": args.fallback}
+    options = {"fallback": args.fallback, "shape": args.shape}
+    spec = {"method": "ssd", "model": args.draft, "speculator_options": options}
     with serve(
         args.model, args.log, *FLAGS, "--speculative-config", json.dumps(spec)
     ) as server:
         answers, memory = soak(server, requests, args.faults)
         assert server.metric("ssd_restarts_total") == args.faults
+        assert bool(server.metric("ssd_side_tokens_total")) == (args.shape == "tree")
     assert set(os.listdir("/dev/shm")) <= shared_before, (
         "Shared memory was left behind."
     )

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tiny", type=Path, help="use tiny random models, made here")
+    parser.add_argument("--shape", choices=("tree", "chain"), default="tree")
     args = parser.parse_args()
     if args.tiny:
         sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -39,7 +40,7 @@ def main() -> None:
         patch: Any, model: str, configs: list[tuple], params: list
     ) -> None:
         # The suite compares acceptance, which must not depend on the time things take.
-        steady = {"fallback": "wait", "draft_threshold": 0}
+        steady = {"fallback": "wait", "timeout_ms": 60_000, "shape": args.shape}
         ssd = {"method": "ssd", "model": args.draft, "speculator_options": steady}
         configs = [(*c[:3], c[3] and c[3] | ssd, *c[4:]) for c in configs]
         run_tests(patch, args.model, configs, params)
@@ -55,6 +56,7 @@ def main() -> None:
                 stats = vllm_ssd.stats(self.llm)
                 print(stats)
                 assert stats["hits"] > 0 and stats["restarts"] == 0
+                assert bool(stats["side_tokens"]) == (args.shape == "tree")
             super().__exit__(*error)
 
     suite.run_tests, suite.VllmRunner = run_with_ssd, CheckedRunner

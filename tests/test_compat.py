@@ -26,6 +26,8 @@ RUNNER = "vllm.v1.worker.gpu"
             "_verify",
         ),
         ("scheduler", "vllm.v1.outputs", "ModelRunnerOutput"),
+        ("rehearsal", f"{RUNNER}.warmup", "_warmup_block_counter"),
+        ("target", f"{RUNNER}.cudagraph_utils:CudaGraphManager", "release_graphs"),
         ("bare_model", "vllm.distributed.parallel_state", "_groups"),
     ],
 )

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from vllm_ssd.drafter.draws import truncate
-from vllm_ssd.measure.replay import best_first
+from vllm_ssd.measure.budget import Budget
+from vllm_ssd.measure.records import Guesses
+from vllm_ssd.measure.replay import best_first, replay, replay_trees
 from vllm_ssd.policy.chances import Chances, Evidence
 from vllm_ssd.policy.curve import Curve
 from vllm_ssd.policy.keys import FIRST_KEY, key_after
@@ -36,6 +38,15 @@ def test_best_first_is_the_top_of_all_outcomes(draft):
     assert sum(outcomes.values()) == pytest.approx(1)
     assert predict(probs, draft, 99) == pytest.approx(outcomes)
     assert list(predict(probs, draft, 4)) == sorted(outcomes, key=outcomes.get)[:-5:-1]
+
+
+def test_a_replayed_tree_accepts_second_choices():
+    logs = [math.log(0.5), math.log(0.4)]
+    trace = [Guesses([2] * 12, [1] * 12, logs[:1] * 12, [[1, 2]] * 12, [logs] * 12)]
+    assert replay(trace, 2, Budget(4)).tokens == 1
+    # The outcome (2, 2) is the least likely of the four under the two served nodes.
+    assert replay_trees(trace, 2, Budget(4)) == (2, 1, 4, 1)
+    assert replay_trees(trace, 2, Budget(3)).hit_rate == 0
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ from benchmarks.gpu_check import setting
 from benchmarks.gpu_check.setting import DEVICE, NODES, PAGE, Figures, K, device_us
 from vllm_ssd.options import RATIO_SUPPORT
 from vllm_ssd.policy.terms import CHILDREN
-from vllm_ssd_kernels.coupled_accept import coupled_accept, coupled_accept_torch
+from vllm_ssd_kernels.coupled_accept import coupled_accept
+from vllm_ssd_kernels.keep_paths import Caches, keep_paths
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch
 from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention
 
-_HEADS, _KV_HEADS = setting.DRAFT[3:]
+_KV_HEADS = setting.DRAFT[4]  # The target has as many.
 _SIZE = setting.HEAD_SIZE
 # Each call takes another layer's cache, as in a pass; one alone would stay in L2.
 _LAYERS = setting.DRAFT[0]
@@ -26,7 +27,9 @@ def run() -> Figures:
     bytes_per_us = source.nbytes / device_us(source.sum)
     yield {"read_gb_per_s": round(bytes_per_us / 1e3)}
     for context in (setting.CONTEXT, setting.LONG_CONTEXT):
-        yield {f"attention_us_at_{context}": _attention(context, bytes_per_us)}
+        for name, model in (("", setting.DRAFT), ("target_", setting.TARGET)):
+            figures = _attention(model[3], context, bytes_per_us)
+            yield {f"{name}attention_us_at_{context}": figures}
 
     logits = torch.randn(NODES, setting.VOCAB, device=DEVICE).bfloat16()
     rows = torch.arange(NODES, device=DEVICE)
@@ -40,30 +43,40 @@ def run() -> Figures:
             }
         }
     starts = torch.tensor([0, K + 1], dtype=torch.int32, device=DEVICE)
-    accept = rows[: K + 1], rows[: K + 1].int(), starts, K + 1
-    yield {
-        "coupled_accept_us": {
-            "ours": device_us(partial(coupled_accept, *accept)),
-            "pytorch": device_us(partial(coupled_accept_torch, *accept)),
-        }
-    }
+    rows = rows[: K + 1]
+    accept = (
+        rows + 1,
+        rows.int(),
+        rows - 1,
+        starts,
+        K + 1,
+    )  # All of a chain is accepted.
+    yield {"coupled_accept_us": device_us(partial(coupled_accept, *accept))}
+
+    shape = setting.TARGET[0], 1, _KV_HEADS, PAGE, 2 * _SIZE
+    caches = Caches(torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE).unbind())
+    paths = torch.where(rows <= K // 2, 2 * rows, rows)[None]  # Every other row.
+    yield {"keep_paths_us": device_us(partial(keep_paths, caches, rows, starts, paths))}
 
 
-def _attention(context: int, bytes_per_us: float) -> dict[str, Any]:
+def _attention(heads: int, context: int, bytes_per_us: float) -> dict[str, Any]:
     """One layer's time, for nodes that are all children of the context."""
     pages = context // PAGE
     shape = (_LAYERS, pages + NODES, PAGE, _KV_HEADS, 2 * _SIZE)
     caches = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).transpose(2, 3)
-    query = caches.new_empty(NODES, _HEADS, _SIZE).normal_()
+    query = caches.new_empty(NODES, heads, _SIZE).normal_()
     figures: dict[str, Any] = {
         "limit": round(caches[0, :pages].nbytes / bytes_per_us, 1)
     }
     expected = _ours(query, context)(caches[0]).clone()
-    for peer in (_ours, _sdpa, _per_node, _xformers):
+    for peer in (_ours, _sdpa, _per_node, _xformers, _flash_on_a_chain):
         name = peer.__name__.lstrip("_")
         try:
             attend = peer(query, context)
-            torch.testing.assert_close(attend(caches[0]), expected, atol=0.02, rtol=0)
+            # A chain's rows see each other, so only its first is a child of the context.
+            rows = slice(1 if peer is _flash_on_a_chain else None)
+            found = attend(caches[0])[rows]
+            torch.testing.assert_close(found, expected[rows], atol=0.02, rtol=0)
             all_layers = partial(lambda f: [f(cache) for cache in caches], attend)
             figures[name] = round(device_us(all_layers) / _LAYERS, 1)
         except Exception as error:  # A peer's trouble must not cost the other figures.
@@ -99,34 +112,47 @@ def _sdpa(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     """With a tree mask, and spared the gather: these pages happen to be in order."""
     slots = torch.arange(context + NODES * PAGE, device=DEVICE)
     mask = (slots < context) | (slots == _own_pages(context)[:, None] * PAGE)
-    mask = mask.repeat(_HEADS // _KV_HEADS, 1)
+    mask = mask.repeat(query.shape[1] // _KV_HEADS, 1)
     grouped = query.transpose(0, 1).reshape(1, _KV_HEADS, -1, _SIZE)
 
     def attend(cache: Tensor) -> Tensor:
         k, v = cache.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None].chunk(2, -1)
         output = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask)
-        return output.reshape(_HEADS, NODES, _SIZE).transpose(0, 1)
+        return output.reshape(-1, NODES, _SIZE).transpose(0, 1)
 
     return attend
 
 
 def _per_node(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     """vLLM's FlashAttention with a block table for each node."""
+    shared = torch.arange(context // PAGE, device=DEVICE).expand(NODES, -1)
+    tables = torch.cat((shared, _own_pages(context)[:, None]), dim=1)
+    return _flash(query, context, tables)
+
+
+def _flash_on_a_chain(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
+    """What the target runs with `"shape": "chain"`."""
+    return _flash(
+        query, context, torch.arange(context // PAGE + NODES, device=DEVICE)[None]
+    )
+
+
+def _flash(query: Tensor, context: int, tables: Tensor) -> Callable[[Tensor], Tensor]:
+    """The rows are shared evenly among the block tables."""
     if not setting.ON_GPU:
         raise ImportError("vLLM's FlashAttention needs a GPU")
     from vllm.v1.attention.backends import fa_utils
 
-    shared = torch.arange(context // PAGE, device=DEVICE).expand(NODES, -1)
-    tables = torch.cat((shared, _own_pages(context)[:, None]), dim=1).int()
-    starts = torch.arange(NODES + 1, dtype=torch.int32, device=DEVICE)
-    lengths = torch.full_like(starts[1:], context + 1)
+    rows, tables = NODES // len(tables), tables.int()
+    starts = torch.arange(0, NODES + 1, rows, dtype=torch.int32, device=DEVICE)
+    lengths = torch.full_like(starts[1:], context + rows)
     version = fa_utils.get_flash_attn_version()
     return lambda cache: fa_utils.flash_attn_varlen_func(
         query,
         *cache.transpose(1, 2).chunk(2, dim=-1),
-        max_seqlen_q=1,
+        max_seqlen_q=rows,
         cu_seqlens_q=starts,
-        max_seqlen_k=context + 1,
+        max_seqlen_k=context + rows,
         seqused_k=lengths,
         causal=True,
         block_table=tables,

@@ -37,10 +37,12 @@ def run() -> Figures:
             answers = [server.complete(request) for request in requests[:4]]
             with ThreadPoolExecutor(4) as pool:
                 answers += pool.map(server.complete, requests[4:])
-            names = ("drafted_tokens", "accepted_tokens", "lookups", "hits", "restarts")
+            tokens = (f"{kind}_tokens" for kind in ("drafted", "side", "accepted"))
+            names = (*tokens, "lookups", "hits", "restarts")
             counts = {name: server.metric(f"ssd_{name}_total") for name in names}
         (ready,) = (x for x in log.read_text().splitlines() if ") is ready on" in x)
-        yield counts | {"drafter": ready.partition("is ready ")[2]}
+        chains = [x for x in log.read_text().splitlines() if "verifies chains" in x]
+        yield counts | {"drafter": ready.partition("is ready ")[2], "chains": chains}
 
         with serve(target, log) as plain:
             gaps = [
@@ -56,7 +58,9 @@ def run() -> Figures:
     assert all(gap < _NEAR_TIE for gap in gaps), "The tokens are not plain vLLM's."
     assert "without tree attention" not in ready and counts["restarts"] == 0
     assert "in CUDA graphs" in ready or not ON_GPU
-    assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * counts["drafted_tokens"]
+    assert not chains and counts["side_tokens"], "The target verified no trees."
+    in_line = counts["drafted_tokens"] - counts["side_tokens"]
+    assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * in_line
     assert counts["accepted_tokens"] > _LEAST_SHARE_OF_OUTPUT * _TOKENS * len(answers)
 
 

@@ -83,7 +83,7 @@ def look_up() -> Figures:
         proposer.add(0, request := Request([0], Sampling(), started=True))
         for depth in range(K):
             key = key_after(FIRST_KEY, 0, [0] + [5] * depth)
-            request.tree.nodes[key] = Node(1 + depth, 5, 0.9)
+            request.tree.nodes[key] = Node(1 + depth, [5], [0.9])
         tokens, host_us, device_us = _time_behind_a_pass(step, ())
         assert tokens.tolist() == [[5] * K]
         host.append(host_us)
@@ -118,7 +118,7 @@ def whole_engine() -> Figures:
 
     spec = {"method": "ssd", "model": setting.checkpoint(setting.DRAFT)}
     # With random weights little is accepted, and "auto" would stop speculating.
-    steady = {"budget": NODES, "fallback": "wait", "draft_threshold": 0}
+    steady = {"budget": NODES, "fallback": "wait", "shape": "tree"}
     options = {"num_speculative_tokens": K, "speculator_options": steady}
     llm = LLM(
         setting.checkpoint(setting.TARGET),

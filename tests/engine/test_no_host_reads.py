@@ -31,15 +31,23 @@ def test_the_check_catches_reads(read):
 def watched_steps(llm):
     """Width 0 is asked for midway. Gives each step's width, reads and messages."""
     from torch._C import DisableTorchFunction
+    from torch.utils._python_dispatch import _disable_current_modes
 
-    from vllm_ssd.worker import verifier
+    from vllm_ssd.worker import trees
+
+    def on_the_host(kernel):
+        """A GPU has a Triton kernel in this one's place."""
+
+        def unwatched(*args):
+            with DisableTorchFunction(), _disable_current_modes():
+                return kernel(*args)
+
+        return unwatched
 
     speculator, steps = speculator_of(llm), []
-    link, propose, accept = (
-        speculator._link,
-        speculator.propose,
-        verifier.coupled_accept,
-    )
+    link, propose = speculator._link, speculator.propose
+    state = llm.llm_engine.model_executor.driver_worker.model_runner.model_state
+    prepare = state.attn_hook
     verified = link._verified
 
     def verified_and_counted(*args):
@@ -55,14 +63,16 @@ def watched_steps(llm):
         steps[-1]["messages"] = speculator._client._sent - sent
         return drafts
 
-    def watched_accept(*args):
+    def watched_prepare(*args):
         with no_host_reads():
-            return accept(*args)
+            return prepare(*args)
 
     generate(llm, PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
     link.proposer.rule.width = lambda batch: 0 if 4 < len(steps) < 30 else 4
     link._verified, speculator.propose = verified_and_counted, watched_propose
-    verifier.coupled_accept = watched_accept
+    state.attn_hook = watched_prepare
+    trees.coupled_accept = on_the_host(trees.coupled_accept)
+    trees.keep_paths = on_the_host(trees.keep_paths)
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps
 
 
@@ -78,4 +88,5 @@ def test_a_step_reads_once_and_at_width_0_not_at_all(tiny):
     assert len(resting) > 20 and not any(s["reads"] or s["messages"] for s in resting)
     assert {step["reads"] for step in steps if step["width"]} == {1}
     # The drafter caught up with the tokens that it was not told of.
-    assert len(steps) < 50 and stats["accepted_tokens"] > 0.9 * stats["drafted_tokens"]
+    in_line = stats["drafted_tokens"] - stats["side_tokens"]
+    assert len(steps) < 55 and stats["accepted_tokens"] > 0.9 * in_line

@@ -82,7 +82,9 @@ def test_each_replica_has_a_drafter_and_both_api_servers_report_it(
         assert all(scrape == scrapes[0] for scrape in scrapes)
         assert {s.labels["engine"] for s in scrapes[0] if s.value > 0} == {"0", "1"}
         accepted = server.total("vllm:ssd_accepted_tokens_total")
-        assert accepted >= 0.98 * server.total("vllm:ssd_drafted_tokens_total")
+        in_line = server.total("vllm:ssd_drafted_tokens_total")
+        in_line -= server.total("vllm:ssd_side_tokens_total")
+        assert accepted >= 0.98 * in_line
 
         pids = [drafter.pid for drafter in drafters(server.family())]
         assert len(pids) == 2

@@ -27,7 +27,7 @@ llm = vllm.LLM(
     gpu_memory_utilization=0.2, kv_cache_memory_bytes=1 << 24, speculative_config=spec,
 )
 from vllm.v1.worker.gpu import model_runner
-from vllm_ssd.compat.bare_model import CustomAttention
+from vllm_ssd.compat.attention import CustomAttention
 
 config, core = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core
 for untouched in (
@@ -36,6 +36,7 @@ for untouched in (
     metrics.attach_router,
     model_runner.RejectionSampler,
     CustomAttention.__base__,
+    core.model_executor.driver_worker.compile_or_warm_up_model,
 ):
     assert untouched.__module__.startswith("vllm."), untouched
 
@@ -51,7 +52,8 @@ assert route.endpoint.__module__.startswith("vllm_ssd.")
 
 llm.generate("Hello", vllm.SamplingParams(seed=1, max_tokens=40, ignore_eos=True))
 stats = vllm_ssd.stats(llm)
-assert stats["accepted_tokens"] == stats["drafted_tokens"] > 15, stats
+assert stats["accepted_tokens"] == stats["drafted_tokens"] - stats["side_tokens"] > 15
+assert runner.model_state.attn_hook and "prepare_attn" not in vars(runner.model_state)
 assert model_runner.GPUModelRunner.sample_tokens.__code__.co_name != "with_hook"
 """
 

@@ -23,6 +23,10 @@ class _Pair(NamedTuple):
     forecast: Forecast
     drafting: Callable[[int, Budget], Drafting]
     target_gpus: int  # 0 on a CPU.
+    trees: Callable[[int, Budget], Drafting] | None = None  # In place of its chains.
+
+    def ssd(self, k: int, budget: Budget) -> Drafting:
+        return (self.trees or self.drafting)(k, budget)
 
 
 class _Choice(NamedTuple):
@@ -38,6 +42,11 @@ def add_parser(commands: Any) -> None:
     arguments.add_prompts(parser)
     parser.add_argument("--temperature", type=number(0, 2), default=0.0, metavar="T")
     arguments.add_sweep(parser, "-k", whole(MAX_K), [2, 3, 5, 7], "draft lengths")
+    parser.add_argument(
+        "--shape",
+        choices=("tree", "chain"),
+        help="what ssd has verified (default: tree; with --acceptance, chain)",
+    )
     arguments.add_sweep(
         parser, "--budget", whole(MAX_BUDGET), [4, 16], "budgets, besides auto"
     )
@@ -85,7 +94,7 @@ def _run(args: argparse.Namespace) -> None:
         *(f"budget {budget or 'auto'}" for budget in budgets),
     )
     for k in args.k:
-        habits = [pair.drafting(k, _budget(pair, b, loads[0])) for b in budgets]
+        habits = [pair.ssd(k, _budget(pair, b, loads[0])) for b in budgets]
         speeds = [loads[0] * pair.forecast.ssd(loads[0], k, one)[0] for one in habits]
         cells = [
             f"{speed:.1f} ({one.hit_rate:.2f})"
@@ -115,13 +124,19 @@ def _run(args: argparse.Namespace) -> None:
         )
     config = {"method": METHOD, "model": args.draft or "DRAFT"}
     config["num_speculative_tokens"] = best.draft_len
-    if best.budget:
-        config["speculator_options"] = {"budget": best.budget}
+    options = {"budget": best.budget, "shape": args.shape == "chain" and "chain"}
+    if options := {name: value for name, value in options.items() if value}:
+        config["speculator_options"] = options
     print(f"\nThe best of ssd for {loads[0]} at once:")
     print(f"  --speculative-config {shlex.quote(json.dumps(config))}")
 
 
 def _pair(args: argparse.Namespace) -> _Pair:
+    if args.shape == "tree" and args.acceptance is not None:
+        raise ValueError(
+            "--shape tree needs a trace of --model and --draft: --acceptance says "
+            "nothing of the draft's second choices."
+        )
     curves = {"target": args.target_ms, "draft": args.draft_ms}
     given: dict[str, Any] = {n: Curve(dict(ms)) for n, ms in curves.items() if ms}
     if len(given) == 2 and args.acceptance is not None:
@@ -132,7 +147,7 @@ def _pair(args: argparse.Namespace) -> _Pair:
             "--acceptance."
         )
     from vllm_ssd.measure import prompts
-    from vllm_ssd.measure.replay import replay
+    from vllm_ssd.measure.replay import replay, replay_trees
     from vllm_ssd.measure.survey import survey
 
     tokens = prompts.tokenize(prompts.load(args.prompts), args.model, args.engine_args)
@@ -155,7 +170,11 @@ def _pair(args: argparse.Namespace) -> _Pair:
     drafting = (
         partial(replay, trace) if args.acceptance is None else partial(_assumed, args)
     )
-    return _Pair(replace(forecast, **given), cache(drafting), args.target_gpus or gpus)
+    trees = None
+    if args.acceptance is None and args.shape != "chain":
+        trees = cache(partial(replay_trees, trace))
+    forecast = replace(forecast, **given)
+    return _Pair(forecast, cache(drafting), args.target_gpus or gpus, trees)
 
 
 def _assumed(args: argparse.Namespace, draft_len: int, budget: Budget) -> Drafting:
@@ -171,7 +190,7 @@ def _budget(pair: _Pair, budget: int | None, load: int) -> Budget:
 def _best(pair: _Pair, args: argparse.Namespace, load: int) -> _Choice:
     choices = [
         _Choice(
-            *pair.forecast.ssd(load, k, pair.drafting(k, _budget(pair, budget, load))),
+            *pair.forecast.ssd(load, k, pair.ssd(k, _budget(pair, budget, load))),
             k,
             budget,
         )

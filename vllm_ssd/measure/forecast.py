@@ -16,6 +16,7 @@ class Drafting(NamedTuple):
     tokens: float  # A round.
     hit_rate: float
     branches: float  # Drafted, a round.
+    depth: float | None = None  # A tree's, and so the passes that draft it.
 
 
 class Curve:
@@ -52,14 +53,14 @@ class Forecast:
 
     def ssd(self, batch: int, draft_len: int, drafting: Drafting) -> tuple[float, bool]:
         """The speed, and whether a miss then waits for its draft."""
-        tokens, p, branches = drafting
-        rows = batch * (draft_len + 1)
-        table = self.draft(rows) + draft_len * self.draft(batch * branches)
+        tokens, p, branches, depth = drafting
+        rows, depth = batch * (draft_len + 1), depth or draft_len
+        table = self.draft(rows) + depth * self.draft(batch * branches)
         verify = self.target(rows) + table * (1 - self.share)
         if self.share:
             verify = min(verify, self.target(rows) / self.share)
         misses = batch * (1 - p) / (1 - p**batch) if p < 1 else 1.0
-        answer = draft_len * self.draft(misses)
+        answer = depth * self.draft(misses * draft_len / depth)
         patient = Round(p, tokens, tokens, table / verify, answer / verify)
         hasty = patient._replace(tokens_on_a_miss=1.0, fallback_time=0.0)
         # The formula ends a round at its first miss, so a table too slow to finish

@@ -4,12 +4,16 @@ Past a rejected token the trace shows the true text and not the draft's, which m
 hit rate good to about 0.03.
 """
 
+from heapq import heappop, heappush
+
 import torch
 from torch import Tensor
 
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Drafting
 from vllm_ssd.measure.records import Guesses
+
+Path = tuple[int, ...]  # A node's tokens, from under the root.
 
 
 def replay(trace: list[Guesses], draft_len: int, budget: Budget) -> Drafting:
@@ -35,6 +39,43 @@ def replay(trace: list[Guesses], draft_len: int, budget: Budget) -> Drafting:
             hits, branches = hits + int(hit[start]), branches + int(kept[start].sum())
             start += gained
     return Drafting(tokens / rounds, hits / rounds, branches / rounds)
+
+
+def replay_trees(trace: list[Guesses], size: int, budget: Budget) -> Drafting:
+    """The target verifies the `size` likeliest nodes."""
+    rounds = tokens = hits = branches = depths = 0
+    for text in trace:
+        start = 0
+        while start < len(text.truth):
+            served, outcomes = _likeliest_tree(text, start, size)
+            kept = [
+                path
+                for cost, path in outcomes[: budget.branches]
+                if -cost > budget.min_log_prob
+            ]
+            truth, gained = tuple(text.truth[start:]), 1
+            while gained < len(truth) and truth[:gained] in served:
+                gained += 1
+            rounds, tokens, start = rounds + 1, tokens + gained, start + gained
+            hits, branches = hits + (truth[:gained] in kept), branches + len(kept)
+            depths += max(map(len, served))
+    return Drafting(tokens / rounds, hits / rounds, branches / rounds, depths / rounds)
+
+
+def _likeliest_tree(
+    text: Guesses, start: int, size: int
+) -> tuple[list[Path], list[tuple[float, Path]]]:
+    """Its nodes, and its outcomes by their negated log chances, the likeliest first."""
+    served, heap = list[Path](), [(0.0, Path())]
+    while heap and len(served) <= size:
+        cost, path = heappop(heap)
+        served.append(path)
+        at = min(start + len(path), len(text.truth) - 1)
+        for token, log_prob in zip(
+            text.candidates[at], text.log_probs[at], strict=True
+        ):
+            heappush(heap, (cost - log_prob, (*path, token)))
+    return served, sorted(heap)
 
 
 def best_first(

@@ -20,6 +20,7 @@ from vllm_ssd.policy.width import Width
 _QUIET_STEPS, _QUICKER = 16, 0.9
 _MEMORY = 16  # In steps.
 _LEAST_SHARE = 0.05
+_LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
 _USUAL_LAST = 0.5  # Over a draft's rows, this is about the chance of its last node.
 
 
@@ -119,12 +120,12 @@ class Rule:
         self, drafts: Drafts, trust: np.ndarray, waiting: bool
     ) -> np.ndarray:
         """Under the root of the next draft, the least chance of a node that is worth
-        reading, since the draft would hold its likeliest child."""
+        reading, since the draft might hold its likeliest child."""
         # The next draft's last node is unknown, and is taken to be an ordinary one.
         last = np.full(len(trust), _USUAL_LAST / drafts.rows.shape[1])
         if waiting:
             last = np.maximum(drafts.last, self._node_price)
-        return np.maximum(last, self._row_price) / trust
+        return _LEAST_MARGIN * np.maximum(last, self._row_price) / trust
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
@@ -200,11 +201,6 @@ class FixedRule(Rule):
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         return np.ones_like(trust)
-
-    def least_chances(
-        self, drafts: Drafts, trust: np.ndarray, waiting: bool
-    ) -> np.ndarray:
-        return super().least_chances(drafts, np.ones_like(trust), waiting)
 
     def terms(self, waiting: bool) -> Terms:
         return super().terms(waiting)._replace(rate=0.0, wait_price=math.inf)
