@@ -91,8 +91,8 @@ def test_replay():
     drafted = [row[0] for row in candidates]
     log_probs = [[-0.1, -3.0, -9.0]] * 6
     text = Guesses([5, 6, 7, 8, 9, 4], drafted, [-0.1] * 6, candidates, log_probs)
-    assert replay([text], 2, Budget(1)) == (3, 0.5, 1)
-    assert replay([text], 2, Budget(4)) == (3, 1, 4)
+    assert replay([text], 2, Budget(1)) == (3, 0.5, 1, None)
+    assert replay([text], 2, Budget(4)) == (3, 1, 4, None)
     assert replay([text], 1, Budget(1)).tokens == 6 / 4
 
 

@@ -27,7 +27,7 @@ OPTIONS = [
     {"fallback": "wait", "fan_out": "uniform", "draft_threshold": "auto"},
     {"draft_device": f"cpu:{min(os.sched_getaffinity(0))}", "draft_threshold": 0.3},
     {"fallback": "skip", "accept_top_k": 3, "overlap": True},
-    {"overlap": False},
+    {"overlap": False, "shape": "tree"},
     *map(
         json.loads,
         re.findall(
@@ -95,6 +95,13 @@ def test_the_readmes_command(cuda, gpus):
     assert engine.query_lens == dict.fromkeys((1, 2, 4, 8, 16), engine.max_num_seqs)
     assert placed([engine]) == [(0, True) if gpus == 1 else (1, False)]
     assert engine.drafter.gpus == 1 and engine.drafter.compiled
+    assert engine.wants_trees
+
+
+def test_an_engine_that_has_no_trees(serve):
+    assert not serve("-pp 2", 8)[0].wants_trees
+    with pytest.raises(RemoteError, match="cannot be 'tree' with pipeline parallelism"):
+        serve("-pp 2", 8, {"speculator_options": {"shape": "tree"}})
 
 
 def test_stock_speculation_is_left_as_it_is(serve):

@@ -36,6 +36,7 @@ def test_good_values(key, value):
         *[("accept_top_k", v, "integer from 1") for v in (0, 2.0, True, 2**63)],
         ("borrow_cores", "false", "true or false"),
         ("overlap", 0, "true or false"),
+        ("shape", "Tree", "'tree' or 'chain'"),
         ("fallback", "pray", "'wait'"),
         ("fan_out", ["best_first"], "'best_first'"),
     ],
@@ -65,3 +66,19 @@ def test_combinations_that_make_no_sense(given, needs):
 def test_a_fixed_fallback_needs_overlap():
     with pytest.raises(ValueError, match="false only with 'fallback': 'auto'"):
         Options.parse({"overlap": False, "fallback": "skip"})
+
+
+@pytest.mark.parametrize(
+    "given", [{"verify": "ratio"}, {"accept_top_k": 2}, {"fan_out": "uniform"}], ids=str
+)
+def test_methods_for_chains_get_chains_and_refuse_trees(given):
+    assert Options.parse(given).needs_chains
+    with pytest.raises(
+        ValueError, match=f"cannot be 'tree' with '{next(iter(given))}'"
+    ):
+        Options.parse(given | {"shape": "tree"})
+
+
+def test_a_fixed_fallback_has_trees_only_if_they_are_asked_for():
+    assert Options(fallback="wait").needs_chains
+    assert not Options(fallback="wait", shape="tree").needs_chains

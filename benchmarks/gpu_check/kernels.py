@@ -73,7 +73,7 @@ def _attention(heads: int, context: int, bytes_per_us: float) -> dict[str, Any]:
         name = peer.__name__.lstrip("_")
         try:
             attend = peer(query, context)
-            # A chain's rows see each other, so only its first is a child of the context.
+            # In a chain, only the first row is a child of the context.
             rows = slice(1 if peer is _flash_on_a_chain else None)
             found = attend(caches[0])[rows]
             torch.testing.assert_close(found, expected[rows], atol=0.02, rtol=0)

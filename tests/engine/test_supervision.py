@@ -95,7 +95,8 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     accepted = after["accepted_tokens"] - down["accepted_tokens"]
     assert accepted > 100
     # Until the drafter has caught up, drafts come from matches in the text.
-    assert accepted >= 0.9 * (after["drafted_tokens"] - down["drafted_tokens"])
+    drafted, side = (after[n] - down[n] for n in ("drafted_tokens", "side_tokens"))
+    assert accepted >= 0.9 * (drafted - side)
 
 
 @pytest.mark.slow

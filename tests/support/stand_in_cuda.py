@@ -152,7 +152,7 @@ def _worker(pickled):
     import_module(spec.speculator_config.speculator_class.rpartition(".")[0])
 
     from vllm_ssd.options import Options
-    from vllm_ssd.worker import checks, launch
+    from vllm_ssd.worker import checks, launch, shape
     from vllm_ssd.worker.placement import place
 
     checks.check_engine(config)
@@ -163,6 +163,7 @@ def _worker(pickled):
             config.uniform_decode_query_len
         ),
         "placement": placement,
+        "wants_trees": shape.Shape(config, options)._is_wanted,
         "load": launch.load_message(config, options, placement),
         "env": launch.environment(placement),
     }
