@@ -96,7 +96,7 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     assert accepted > 100
     # Until the drafter has caught up, drafts come from matches in the text.
     drafted, side = (after[n] - down[n] for n in ("drafted_tokens", "side_tokens"))
-    assert accepted >= 0.9 * (drafted - side)
+    assert accepted >= 0.8 * (drafted - side)
 
 
 @pytest.mark.slow

@@ -181,6 +181,33 @@ def test_a_fault_trips_the_start_up_check(engine, plain, fault, words):
     assert engine.run(start_again, None)
 
 
+def start_with(llm, feature):
+    """Gives what a fresh engine would log of it, with the default shape."""
+    from vllm_ssd.options import Options
+    from vllm_ssd.worker.shape import Shape
+
+    worker = worker_of(llm)
+    runner, config = worker.model_runner, worker.vllm_config
+    layer = next(iter(config.compilation_config.static_forward_context.values()))
+    listen(llm)
+    with pytest.MonkeyPatch.context() as patch:
+        if feature == "processors":
+            patch.setattr(runner.sampler, "logits_processors", [object()])
+        elif feature == "layers":
+            patch.setattr(layer.impl, "chunk_lookback", 1, raising=False)
+        else:
+            patch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+        with (shape := Shape(config, Options())).checked(worker, runner.req_states):
+            assert shape.trees is None
+    return heard(llm)
+
+
+@pytest.mark.parametrize("feature", ["processors", "layers", "INVARIANT"])
+def test_what_the_check_would_miss_gets_chains(engine, feature):
+    (line,) = engine.run(start_with, feature)
+    assert feature in line
+
+
 def with_graphs(llm, is_broken):
     """Warms up again with stand-in graphs. Gives, for each capture, if it had trees."""
     worker, captures = worker_of(llm), []
@@ -204,7 +231,7 @@ def test_through_graphs_with_padding(tiny, plain):
     spec = ssd(tiny("qwen3"), 7, TREE | {"fallback": "wait"})
     with Engine(tiny("qwen3"), spec, async_scheduling=True) as engine:
         assert engine.run(with_graphs, False) == [True]
-        assert engine.run(replays) == {1: 1, 4: 0}
+        assert engine.run(replays) == {1: 2, 4: 0}
         params = [SEEDED | {"max_tokens": n, "logprobs": 1} for n in (20, 30, 70)]
         compare(engine, plain, random_prompts(3, 30, 14), params)
         assert min(engine.run(replays).values()) > 3

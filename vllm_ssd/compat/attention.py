@@ -62,6 +62,7 @@ def _is_plain(layer: Any) -> bool:
         and not (layer.has_sink or layer.kv_sharing_target_layer_name)
         and not getattr(layer.impl, "logits_soft_cap", None)
         and getattr(layer.impl, "alibi_slopes", None) is None
+        and getattr(layer.impl, "chunk_lookback", -1) < 0
     )
 
 

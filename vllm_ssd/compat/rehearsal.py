@@ -15,7 +15,7 @@ with vllm_imports():
     from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
     from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
-require(GPUModelRunner, "execute_model_state", "req_states")
+require(GPUModelRunner, "execute_model_state", "req_states", "eplb")
 _NAME = "_ssd_rehearsal_"
 
 
@@ -67,8 +67,11 @@ class Rehearsal:
     def _run(self, step: SchedulerOutput, rows: int) -> Tensor:
         step.num_scheduled_tokens = {_NAME: rows}
         step.total_num_scheduled_tokens, step.num_spec_tokens_to_schedule = rows, 0
-        self._worker.execute_model(step)
-        hidden = self._runner.execute_model_state.hidden_states[:rows]
-        hidden = hidden.to(torch.float32, copy=True)
-        self._worker.sample_tokens(None)
+        with (
+            self._runner.eplb.suppress()
+        ):  # Or experts would be balanced for this load.
+            self._worker.execute_model(step)
+            hidden = self._runner.execute_model_state.hidden_states[:rows]
+            hidden = hidden.to(torch.float32, copy=True)
+            self._worker.sample_tokens(None)
         return hidden.cpu()

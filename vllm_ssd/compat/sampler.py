@@ -19,7 +19,7 @@ with vllm_imports():
 require(model_runner, "RejectionSampler")
 require(RejectionSampler, "_verify", "sampler", "num_speculative_steps")
 require(Sampler, "sample", "use_flashinfer", "use_xpu_sampler")
-require(Sampler, "get_logprobs_dims", "return_sampling_mask")
+require(Sampler, "get_logprobs_dims", "return_sampling_mask", "logits_processors")
 
 
 class Rows(NamedTuple):

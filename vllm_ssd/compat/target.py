@@ -15,6 +15,7 @@ with vllm_imports():
 
 require(GPUModelRunner, "model_state", "kv_cache_config", "rejection_sampler")
 require(GPUModelRunner, "cudagraph_manager", "capture_model", "max_num_tokens")
+require(GPUModelRunner, "sampler")
 require(CudaGraphManager, "graphs", "release_graphs", "cudagraph_mode")
 require(DefaultModelState, "prepare_attn", "rope_state")
 require(
@@ -47,6 +48,12 @@ class Target:
         return type(state) is DefaultModelState and state.rope_state is None
 
     @property
+    def has_custom_processors(self) -> bool:
+        """They come from the config, or from any installed package."""
+        processors = self._runner.sampler.logits_processors
+        return not all(type(one).__module__.startswith("vllm.") for one in processors)
+
+    @property
     def graphs_hold_prompts(self) -> bool:
         """Then a graph's attention must serve rows of any kind."""
         mode = self._runner.cudagraph_manager.cudagraph_mode
@@ -57,8 +64,12 @@ class Target:
         return bool(self._runner.cudagraph_manager.graphs)
 
     def capture_again(self) -> None:
-        self._runner.cudagraph_manager.release_graphs()
+        manager = self._runner.cudagraph_manager
+        # PyTorch cannot capture into a pool whose last graph has gone, so these stay.
+        old_graphs = list(manager.graphs.values())
+        manager.release_graphs()
         self._runner.capture_model()
+        old_graphs.clear()
 
     def hook_attention(self, hook: AttentionHook | None) -> None:
         state = self._runner.model_state

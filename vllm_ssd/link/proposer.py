@@ -16,9 +16,6 @@ from vllm_ssd.policy.rate import Trust
 from vllm_ssd.policy.rule import FixedRule, Rule, Setting
 from vllm_ssd.trace import Trace
 
-# A pass gives a tree all of a node's likely children, and a chain only the first.
-_TREE_BOOST = 1.25
-
 
 class Verified(NamedTuple):
     """What one step of the target did for one request."""
@@ -188,8 +185,7 @@ class Proposer:
         # The first token is not returned until the first draft is, so that is not due.
         due = [one.started and self._is_followed(one) for one in requests]
         drafts.open[~np.array(due, dtype=bool)] = 0
-        boosts = [_TREE_BOOST if one.branches else 1 for one in requests]
-        return self.rule.waits_for(drafts, np.minimum(trust * boosts, 1))
+        return self.rule.waits_for(drafts, trust)
 
     def _wait(
         self, requests: list[Request], least: np.ndarray, width: int, deadline: float

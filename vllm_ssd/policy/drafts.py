@@ -33,7 +33,9 @@ class Row(NamedTuple):
     is_open: bool  # A pass would give it children.
 
 
-ROW = np.dtype({"names": Row._fields, "formats": ["i8"] * 3 + ["u8", "f8", "?", "?"]})
+ROW = np.dtype(
+    {"names": list(Row.__annotations__), "formats": ["i8"] * 3 + ["u8", "f8", "?", "?"]}
+)
 
 
 class TreeCopy:

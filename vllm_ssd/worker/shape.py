@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.attention import allow_custom_attention
@@ -101,7 +101,8 @@ def _engines_reason(config: VllmConfig) -> str | None:
             and config.kv_transfer_config.kv_connector,
             "adaptive verification": spec.enable_adaptive_verification,
             "returned experts or hidden states": config.aux_output_config.enabled,
-            "custom logits processors": model.logits_processors,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+            "elastic expert parallelism": parallel.enable_elastic_ep,
             "attention that is not causal": model.is_mm_prefix_lm,
             "a window that keeps the prompt": model.rswa_window,
             "attention fused with quantisation": passes.fuse_attn_quant,
@@ -119,6 +120,8 @@ def _models_reason(target: Target, states: RequestState) -> str | None:
         return f"a max_model_len or max_num_batched_tokens below {SHORTEST_CONTEXT}"
     if not (target.has_plain_positions and hasattr(target.verifier, "trees")):
         return "a model that has positions, states or a sampler of its own"
+    if target.has_custom_processors:
+        return "custom logits processors"
     if target.graphs_hold_prompts:
         return "cudagraph_mode FULL"
     if not allow_custom_attention(
