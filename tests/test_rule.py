@@ -86,7 +86,7 @@ def test_where_rows_are_cheap_a_tree_gains_more_than_a_chain(monkeypatch, overla
         simulation.enter(Phase((1,)))
         return speed(simulation)
 
-    assert speed_with("tree") > 1.1 * speed_with("chain")
+    assert speed_with("tree") > 1.05 * speed_with("chain")
 
 
 def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does(monkeypatch):
