@@ -35,6 +35,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
+def real_draft():
+    from support.models import DRAFT, download
+
+    download(DRAFT)
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from support.models import TinyModels
 

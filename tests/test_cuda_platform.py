@@ -86,7 +86,7 @@ def placed(replicas):
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 8])
-def test_the_readmes_command(cuda, gpus):
+def test_the_readmes_command(cuda, real_draft, gpus):
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     (engine,) = cuda(re.search(r"^vllm serve (.*)", readme, re.M)[1], gpus)
     assert engine.async_scheduling and engine.schedulers > ASYNC_AND_STEERED

@@ -210,7 +210,7 @@ def test_only_one_model_is_quantised(tiny, quantised):
 
 
 @pytest.mark.gpu
-def test_an_image():
+def test_an_image(real_draft):
     from PIL import Image
 
     target, draft = "HuggingFaceTB/SmolVLM-500M-Instruct", DRAFT

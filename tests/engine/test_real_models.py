@@ -11,6 +11,8 @@ from support.server import serve
 
 from vllm_ssd import trace
 
+pytestmark = pytest.mark.usefixtures("real_draft")
+
 PROMPTS = [
     "The three primary colours are",
     "def fibonacci(n):\n",
