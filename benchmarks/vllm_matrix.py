@@ -1,7 +1,8 @@
 """Runs vLLM's own matrix of scheduling modes and sampling features against ssd.
 
 The matrix is `test_with_eagle3_spec_decoding`, taken from an unpacked sdist of the
-installed vLLM version. Only its models and its speculative method are changed.
+installed vLLM version. Only its models and its speculative method are changed, and what
+would keep it from verifying trees.
 """
 
 import argparse
@@ -35,6 +36,9 @@ def main() -> None:
     sys.path.insert(0, str(args.sdist))
     suite: Any = importlib.import_module("tests.v1.e2e.general.test_async_scheduling")
     run_tests = suite.run_tests
+    if args.shape == "tree":
+        # The suite gives every request min_tokens, and such a request gets a chain.
+        del suite.default_params["min_tokens"]
 
     def run_with_ssd(
         patch: Any, model: str, configs: list[tuple], params: list
