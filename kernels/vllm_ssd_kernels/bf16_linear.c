@@ -10,9 +10,13 @@ typedef int32_t Pair; // Two inputs.
 
 static inline Pair to_pair(int32_t word) { return word; }
 
-static inline Floats add_products(Floats sum, Bits weights, const Pair *x, int step) {
-  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(_mm512_set1_epi32(*x)));
-  return sum;
+static inline Bits load_weights(const Bits *weights, int step) { return *weights; }
+
+static inline void add_products(Floats sums[2], Bits weights[2], const Pair *x, int step) {
+  for (int h = 0; h < 2; h++)
+    __asm__("vdpbf16ps %2, %1, %0"
+            : "+v"(sums[h])
+            : "v"(weights[h]), "v"(_mm512_set1_epi32(*x)));
 }
 
 static inline void store(uint16_t *y, Floats low, Floats high) {
@@ -27,14 +31,22 @@ typedef union {
 
 static inline Pair to_pair(uint32_t word) { return (Pair){{word << 16, word & ~0xffff}}; }
 
-static inline Floats add_products(Floats sum, Bits weights, const Pair *x, int step) {
-  // Bytes that move a pair's first or second value to the upper half, and clear the lower.
-  static const __m128i picks[STEPS] = {{0x0504808001008080, 0x0d0c808009088080},
-                                       {0x0706808003028080, 0x0f0e80800b0a8080}};
-  Packed half = SIMD(shuffle_epi8)((Packed)weights, repeat(picks[step]));
-  Floats input = SIMD(set1_ps)(x->values[step]);
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(half), "v"(input));
-  return sum;
+// These two are assembly because a full tile leaves AVX2 one spare register. Left to
+// itself, GCC keeps constants and inputs in registers, and sums in memory.
+static inline Bits load_weights(const Bits *weights, int step) {
+  Bits half, upper = (Bits){} + ~0xffff;
+  if (step)
+    __asm__ volatile("vandps %1, %2, %0" : "=v"(half) : "m"(*weights), "v"(upper));
+  else
+    __asm__ volatile("vmovups %1, %0; vpslld $16, %0, %0" : "=v"(half) : "m"(*weights));
+  return half;
+}
+
+static inline void add_products(Floats sums[2], Bits weights[2], const Pair *x, int step) {
+  Floats input;
+  __asm__ volatile("vbroadcastss %5, %2; vfmadd231ps %2, %3, %0; vfmadd231ps %2, %4, %1"
+                   : "+v"(sums[0]), "+v"(sums[1]), "=&v"(input)
+                   : "v"(weights[0]), "v"(weights[1]), "m"(x->values[step]));
 }
 
 static inline Bits round_to_even(Bits bits) { return bits + 0x7fff + (bits >> 16 & 1); }
@@ -57,13 +69,12 @@ tile(int rows, const Pair *x, int pairs, const Bits *weights, const char *ahead,
 #pragma GCC unroll 1
   for (int p = 0; p < pairs; p++, weights += 2, x += rows, ahead += pace) {
     prefetch_weights(ahead);
-#pragma GCC unroll 1 // Unrolled, GCC spills sums on AVX2.
+#pragma GCC unroll 2
     for (int step = 0; step < STEPS; step++) {
+      Bits halves[2] = {load_weights(weights, step), load_weights(weights + 1, step)};
 #pragma GCC unroll 12
       for (int r = 0; r < rows; r++)
-        for (int h = 0; h < 2; h++)
-          sums[r][h] = add_products(sums[r][h], weights[h], x + r, step);
-      __asm__("" : "+r"(weights)); // Reads them again: AVX2 has no register to keep them.
+        add_products(sums[r], halves, x + r, step);
     }
   }
 #pragma GCC unroll 12

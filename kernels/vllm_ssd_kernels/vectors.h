@@ -10,7 +10,6 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES), may_alias));
 #if LANES == 16
 #define SIMD(operation) _mm512_##operation
 typedef __m512i Packed; // Integers of any width.
-#define repeat _mm512_broadcast_i32x4
 #define permute(floats, lanes) _mm512_permutexvar_ps((Packed)(lanes), floats)
 
 static inline Floats widen(const uint16_t *bf16) {
@@ -27,7 +26,6 @@ static inline void store_bytes(void *to, Packed whole) {
 #else
 #define SIMD(operation) _mm256_##operation
 typedef __m256i Packed;
-#define repeat _mm256_broadcastsi128_si256
 #define permute(floats, lanes) _mm256_permutevar8x32_ps(floats, (Packed)(lanes))
 
 static inline Floats widen(const uint16_t *bf16) {
