@@ -5,10 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-Chat = list[dict[str, Any]]
+from vllm_ssd.measure.prompt_files import Chat, ask, read
 
-MAX_FILE_BYTES = 64 << 20
-_FIELDS = ("messages", "prompt", "turns", "question")
 BUILT_IN = (
     "Explain to a new employee why code review matters, and how to do it kindly.",
     "Write a Python function that merges two sorted lists, with a docstring.",
@@ -47,31 +45,7 @@ def load_sets(
 
 
 def load(path: Path | None) -> list[Chat]:
-    """One prompt a line: text, or a JSON object. The first line says which."""
-    if path is None:
-        return [_ask(text) for text in BUILT_IN]
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB; use part of it.")
-    chats: list[Chat] = []
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    for number, raw in enumerate(content.splitlines(), 1):
-        try:
-            if not (line := raw.decode("utf-8-sig").strip()):
-                continue
-            is_json |= not chats and line.startswith('{"')
-            chats.append(_parse(line) if is_json else _ask(line))
-            json.dumps(
-                chats[-1], ensure_ascii=False
-            ).encode()  # Finds a lone surrogate.
-        except UnicodeError:
-            raise ValueError(f"{path}, line {number}: not UTF-8 text.") from None
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}.") from None
-    if not chats:
-        raise ValueError(f"{path} has no prompts.")
-    return chats
+    return read(path) if path else [ask(text) for text in BUILT_IN]
 
 
 def at_least(count: int, chats: list[Chat]) -> list[Chat]:
@@ -109,35 +83,3 @@ def tokenize(
                 f"The chat template refuses prompt {number}: {error}"
             ) from None
     return prompts
-
-
-def _parse(line: str) -> Chat:
-    try:
-        record = json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        reason = getattr(error, "msg", "nested too deeply")
-        raise ValueError(f"not one whole JSON object ({reason})") from None
-    keys = record.keys() if isinstance(record, dict) else ()
-    if not (field := next((name for name in _FIELDS if name in keys), None)):
-        raise ValueError(f"not an object with one of the keys {', '.join(_FIELDS)}")
-    value = record[field]
-    if field == "turns" and isinstance(value, list) and value:
-        value = value[0]
-    if field != "messages":
-        if not (isinstance(value, str) and value.strip()):
-            raise ValueError(f"{field!r} holds no text")
-        return _ask(value)
-    if not (isinstance(value, list) and value and all(map(_is_message, value))):
-        raise ValueError(
-            "'messages' must list objects with a text 'role' and 'content'"
-        )
-    return value
-
-
-def _is_message(value: Any) -> bool:
-    keys = ("role", "content")
-    return isinstance(value, dict) and all(isinstance(value.get(k), str) for k in keys)
-
-
-def _ask(text: str) -> Chat:
-    return [{"role": "user", "content": text}]
