@@ -26,6 +26,7 @@ def configure(model, spec, **args):
     [
         ({"speculator_options": {"budget": 0}}, "'budget'.*1 to 256"),
         ({"model": None}, "needs a draft"),
+        ({"model": "ngram"}, "'ngram' is a method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method='block'"),
         ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
         (

@@ -24,18 +24,27 @@ def test_good_values(key, value):
     assert getattr(Options.parse({key: value}), key) == value
 
 
+def test_numbers_and_switches_may_be_text():
+    given = {"budget": "16", "timeout_ms": "2.5", "staged": "false", "overlap": "True"}
+    expected = Options(budget=16, timeout_ms=2.5, staged=False, overlap=True)
+    assert repr(Options.parse(given)) == repr(expected)
+
+
 @pytest.mark.parametrize(
     ("key", "value", "allows"),
     [
         *[("draft_device", v, "cuda:N") for v in ("gpu", "cuda", "cpu:3-1", "cpu:", 0)],
-        *[("budget", v, "1 to 256") for v in (0, 257, 1.5, "8", True, None, [])],
-        *[("timeout_ms", v, "above 0") for v in (0, -1, float("nan"), "5", True, 1e99)],
+        *[("budget", v, "1 to 256") for v in (0, 257, 1.5, "8x", True, None, [])],
+        *[
+            ("timeout_ms", v, "above 0")
+            for v in (0, -1, float("nan"), "inf", True, 1e99)
+        ],
         *[("saguaro_c", v, "0 to 1") for v in (-0.1, 1.5, "auto", True)],
-        *[("draft_threshold", v, "0 to 1") for v in (-1, 2, "0.3")],
-        *[("staged", v, "true or false") for v in (1, "true")],
-        *[("accept_top_k", v, "integer from 1") for v in (0, 2.0, True, 2**63)],
-        ("borrow_cores", "false", "true or false"),
-        ("overlap", 0, "true or false"),
+        *[("draft_threshold", v, "0 to 1") for v in (-1, 2, "nan")],
+        *[("staged", v, "true or false") for v in (2, "on", "auto")],
+        *[("accept_top_k", v, "integer from 1") for v in (0, 2.5, True, 2**63)],
+        ("borrow_cores", "", "true or false"),
+        ("overlap", None, "true or false"),
         ("shape", "Tree", "'tree' or 'chain'"),
         ("fallback", "pray", "'wait'"),
         ("fan_out", ["best_first"], "'best_first'"),

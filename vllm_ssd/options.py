@@ -1,10 +1,12 @@
 """The `speculator_options` of "ssd", validated. See docs/options.md."""
 
-import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
 
 METHOD = "ssd"
 STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"  # It is accepted, and has no effect.
@@ -14,41 +16,46 @@ RATIO_SUPPORT = 64
 _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
-_DEVICE = re.compile(rf"auto|cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?")
+_DEVICE = Annotated[str, Meta(pattern=rf"^(cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?)\Z")]
+_FRACTION = Annotated[float, Meta(ge=0, le=1)]
 
 
-def _option(default: Any, allows: str, check: Callable[[Any], Any]) -> Any:
-    return field(default=default, metadata={"allows": allows, "check": check})
+def _option(default: Any, allows: str, kind: Any) -> Any:
+    """`kind` is the type of its values, other than a default of "auto"."""
+    return field(default=default, metadata={"allows": allows, "kind": kind})
 
 
 def _choice(*values: str) -> Any:
     """An option whose default is its first value."""
-    return _option(values[0], " or ".join(map(repr, values)), values.__contains__)
+    return _option(values[0], " or ".join(map(repr, values)), Literal[values])
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _is_fraction(value: Any) -> bool:
-    return _is_number(value) and 0 <= value <= 1
-
-
-def _is_device(value: Any) -> bool:
-    if not (isinstance(value, str) and _DEVICE.fullmatch(value)):
-        return False
-    return all(int(a) <= int(b) for a, b in re.findall(r"(\d+)-(\d+)", value))
+def _convert(option: Field, value: Any) -> Any:
+    """Numbers and switches may come as text, as from a template or a variable."""
+    if value == option.default == "auto":
+        return value
+    try:
+        converted = msgspec.convert(value, option.metadata["kind"], strict=False)
+        ranges = re.findall(r"(\d+)-(\d+)", converted) if type(converted) is str else []
+        if all(int(first) <= int(last) for first, last in ranges):
+            return converted
+    except msgspec.ValidationError:
+        pass
+    raise ValueError(
+        f"speculator_options[{option.name!r}] must be {option.metadata['allows']}, "
+        f"not {value!r}."
+    )
 
 
 @dataclass(frozen=True)
 class Options:
     draft_device: str = _option(
-        "auto", "'auto', 'cuda:N', 'cpu' or cores such as 'cpu:2-3'", _is_device
+        "auto", "'auto', 'cuda:N', 'cpu' or cores such as 'cpu:2-3'", _DEVICE
     )
     budget: int | Literal["auto"] = _option(
         "auto",
         f"'auto' or an integer from 1 to {MAX_BUDGET}",
-        lambda v: v == "auto" or (type(v) is int and 1 <= v <= MAX_BUDGET),
+        Annotated[int, Meta(ge=1, le=MAX_BUDGET)],
     )
     fan_out: str = _choice("best_first", "geometric", "uniform")
     shape: str = _choice("auto", "tree", "chain")
@@ -57,23 +64,19 @@ class Options:
     timeout_ms: float | Literal["auto"] = _option(
         "auto",
         f"'auto' or a number above 0 and up to {_MAX_TIMEOUT_MS}",
-        lambda v: v == "auto" or (_is_number(v) and 0 < v <= _MAX_TIMEOUT_MS),
+        Annotated[float, Meta(gt=0, le=_MAX_TIMEOUT_MS)],
     )
-    saguaro_c: float = _option(1.0, "a number from 0 to 1", _is_fraction)
+    saguaro_c: float = _option(1.0, "a number from 0 to 1", _FRACTION)
     draft_threshold: float | Literal["auto"] = _option(
-        "auto",
-        "'auto' or a number from 0 to 1",
-        lambda v: v == "auto" or _is_fraction(v),
+        "auto", "'auto' or a number from 0 to 1", _FRACTION
     )
-    staged: bool = _option(True, "true or false", lambda v: type(v) is bool)
-    overlap: bool | Literal["auto"] = _option(
-        "auto", "'auto', true or false", lambda v: v == "auto" or type(v) is bool
-    )
-    borrow_cores: bool = _option(True, "true or false", lambda v: type(v) is bool)
+    staged: bool = _option(True, "true or false", bool)
+    overlap: bool | Literal["auto"] = _option("auto", "'auto', true or false", bool)
+    borrow_cores: bool = _option(True, "true or false", bool)
     accept_top_k: int = _option(
         1,
         f"an integer from 1 to {_MAX_TOP_K}",
-        lambda v: type(v) is int and 1 <= v <= _MAX_TOP_K,
+        Annotated[int, Meta(ge=1, le=_MAX_TOP_K)],
     )
 
     def __post_init__(self) -> None:
@@ -121,16 +124,12 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:
-        known = {option.name: option.metadata for option in fields(cls)}
+        known, values = {option.name: option for option in fields(cls)}, {}
         for key, value in (given or {}).items():
             if key not in known:
                 raise ValueError(
                     f"speculator_options has no key {key!r}. "
                     f"Its keys are: {', '.join(known)}."
                 )
-            if not known[key]["check"](value):
-                raise ValueError(
-                    f"speculator_options[{key!r}] must be {known[key]['allows']}, "
-                    f"not {value!r}."
-                )
-        return cls(**(given or {}))
+            values[key] = _convert(known[key], value)
+        return cls(**values)

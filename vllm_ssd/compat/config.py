@@ -5,6 +5,7 @@ from vllm.config import SpeculativeConfig, VllmConfig
 from vllm_ssd.compat.check import require, vllm_imports
 
 with vllm_imports():
+    from vllm.config.speculative import SpeculativeMethod
     from vllm.model_executor.model_loader.utils import get_draft_load_config
     from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
     from vllm.transformers_utils.repo_utils import file_or_path_exists
@@ -19,6 +20,7 @@ with vllm_imports():
 
 __all__ = [
     "MethodConfig",
+    "SpeculativeMethod",
     "cached_tokenizer_from_config",
     "file_or_path_exists",
     "get_draft_load_config",

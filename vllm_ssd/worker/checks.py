@@ -2,9 +2,10 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from vllm_ssd.compat.config import (
+    SpeculativeMethod,
     cached_tokenizer_from_config,
     file_or_path_exists,
     get_tokenizer,
@@ -34,6 +35,11 @@ _SPECULATIVE_OPTIONS = {
 
 
 def check_speculative_options(spec: "SpeculativeConfig") -> None:
+    if spec.model in get_args(SpeculativeMethod) and not os.path.isdir(spec.model):
+        raise ValueError(
+            f'{spec.model!r} is a method, and "ssd" needs a draft model: set "model" '
+            f'to its name, or "method" to {spec.model!r}.'
+        )
     for name, (allowed, reason) in _SPECULATIVE_OPTIONS.items():
         if (value := getattr(spec, name)) not in allowed:
             raise ValueError(
