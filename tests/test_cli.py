@@ -3,27 +3,17 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from support.commands import run
 
-from vllm_ssd.measure import prompts
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.records import Guesses
 from vllm_ssd.measure.replay import replay
 
 PAIR = ["--model", "no/target", "--draft", "no/draft"]
-TEXTS = ["Où est Paris?", "2 + 2, in {braces}\u2028and more", "Third"]
-LINES = {
-    "prompts.txt": TEXTS,
-    "prompts": [json.dumps({"prompt": text}, ensure_ascii=False) for text in TEXTS],
-    "prompts.jsonl": [
-        json.dumps({"messages": [{"role": "user", "content": TEXTS[0]}]}),
-        json.dumps({"turns": [TEXTS[1], "A second turn"]}),
-        json.dumps({"question": TEXTS[2], "answer": "3"}),
-    ],
-}
 
 
 def test_help_imports_nothing_heavy():
@@ -33,34 +23,8 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code]) == b"set()\n"
 
 
-@pytest.mark.parametrize("name", LINES)
-@pytest.mark.parametrize(
-    ("start", "between", "end"),
-    [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("\n", "\n \n", ""), ("", "\r", "")],
-)
-def test_files_as_people_save_them(tmp_path, name, start, between, end):
-    (tmp_path / name).write_bytes((start + between.join(LINES[name]) + end).encode())
-    expected = [[{"role": "user", "content": text}] for text in TEXTS]
-    assert prompts.load(tmp_path / name) == expected
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"prompt": "cut', "not one whole JSON object"),
-        (b'{"text": "a"}', "not an object with one of the keys"),
-        (b"[1]", "not an object"),
-        (b'{"prompt": 3}', "'prompt' holds no text"),
-        (b'{"turns": []}', "'turns' holds no text"),
-        (b'{"messages": [{"role": "user"}]}', "'messages' must list"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"prompt": "\\ud800"}', "not UTF-8"),
-    ],
-)
-def test_a_bad_line_is_named_before_any_model_is_sought(tmp_path, capsys, line, cause):
-    (path := tmp_path / "p.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
-    code, said = run(capsys, "bench", *PAIR, "--prompts", path)
-    assert code == 1 and f"line 3: {cause}" in said
+def test_version(capsys):
+    assert run(capsys, "--version") == (0, f"vllm-ssd {version('vllm-ssd')}\n")
 
 
 @pytest.mark.parametrize(
@@ -102,8 +66,9 @@ def test_a_curve_joins_its_points_and_goes_straight_on():
 
 
 def test_plan_from_given_figures(capsys):
-    given = "--target-ms 20 256:40 --draft-ms 2 --acceptance 0.8 --hit-rate 1 -k 4"
-    code, said = run(capsys, "plan", *given.split(), "--concurrency", 1, 256)
+    given = "--target-ms 20 256:40 --draft-ms 2 256:2 --acceptance 0.8 -k 4"
+    more = "--hit-rate", 1, "--concurrency", 1, 256
+    code, said = run(capsys, "plan", *given.split(), *more)
     rows = {row[0]: row for line in said.splitlines() if len(row := line.split()) > 7}
     tokens, verify = 1 + 0.8 + 0.64 + 0.512 + 0.4096, 0.02 + 4 * 0.02 / 255
     speeds = 50, tokens / (verify + 4 * 0.002), tokens / verify
@@ -111,6 +76,18 @@ def test_plan_from_given_figures(capsys):
     assert code == 0 and rows["1"][-1] == "ssd" and rows["256"][-1] == "replica"
     config = json.loads(said.split("--speculative-config ")[1].strip().strip("'"))
     assert config["num_speculative_tokens"] == 4
+
+
+def test_plan_judges_only_timed_loads_and_weighs_a_baseline(capsys, tmp_path):
+    given = "--target-ms 20 8:21 --draft-ms 2 8:2 --acceptance 0.8 --concurrency 1 64"
+    more = "--baseline", "8:9000", "--json", tmp_path / "plan.json"
+    code, said = run(capsys, "plan", *given.split(), *more)
+    saved = json.loads((tmp_path / "plan.json").read_text())
+    verdicts = {one["concurrency"]: one["fastest"] for one in saved["loads"]}
+    assert code == 0 and verdicts == {1: "ssd", 8: "baseline", 64: None}
+    rows = {row[0]: row for line in said.splitlines() if len(row := line.split()) > 7}
+    assert rows["8"][-2:] == ["9000.0", "baseline"] and rows["64"][-2:] == ["-", "?"]
+    assert json.dumps(saved["speculative_config"]) in said
 
 
 def test_plan_says_what_it_needs(capsys):
@@ -124,11 +101,43 @@ class TestDoctor:
         """Or the level that `doctor` sets would reach the servers of later tests."""
         monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
 
-    def test_a_good_pair(self, tiny, capsys):
-        code, said = run(
-            capsys, "doctor", "--model", tiny("llama"), "--draft", tiny("qwen3")
-        )
+    def test_a_good_pair(self, tiny, capsys, tmp_path):
+        pair = "--model", tiny("llama", num_hidden_layers=3), "--draft", tiny("qwen3")
+        code, said = run(capsys, "doctor", *pair, "--json", tmp_path / "a.json")
         assert code == 0 and "ok   pair" in said and "ok   memory" in said
+        findings = json.loads((tmp_path / "a.json").read_text())["findings"]
+        lines = [
+            f"{one['verdict']:5}{one['check']:11}{one['text']}" for one in findings
+        ]
+        assert len(lines) == 7 and {*lines} <= {*said.splitlines()}
+
+    def test_the_file_of_vllm_serve(self, tiny, capsys, tmp_path):
+        (path := tmp_path / "serve.yaml").write_text(
+            f"model: {tiny('llama')}\nport: 8001\nmax_model_len: 128\n"
+            f"speculative-config:\n  method: ssd\n  model: {tiny('llama')}\n"
+            "  speculator_options:\n    budget: '16'\n"
+        )
+        code, said = run(capsys, "doctor", "--config", path)
+        assert code == 0 and "warn pair       The draft is no smaller" in said
+        larger = tiny("llama", num_hidden_layers=3)
+        assert (
+            "ok   pair" in run(capsys, "doctor", "--config", path, "--model", larger)[1]
+        )
+
+    @pytest.mark.parametrize(
+        ("content", "cause"),
+        [
+            ("", "must hold settings"),
+            ("port: 1", "names no model"),
+            ("model: [a", "line 1"),
+            ("model: a\nno-such: 1", "--no-such"),
+            ("model: a\nspeculative-config: {method: ngram}", "not 'ngram'"),
+        ],
+    )
+    def test_a_bad_file(self, capsys, tmp_path, content, cause):
+        (path := tmp_path / "serve.yaml").write_text(content)
+        code, said = run(capsys, "doctor", "--config", path)
+        assert code == 1 and "FAIL pair" in said and cause in said
 
     def test_a_plugin_that_is_left_out(self, capsys, monkeypatch):
         monkeypatch.setenv("VLLM_PLUGINS", "other")

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib.metadata import version
 
 from vllm_ssd.cli import bench, demo, doctor, plan, report
 from vllm_ssd.errors import explain
@@ -10,6 +11,9 @@ from vllm_ssd.errors import explain
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-ssd", description="Speculative speculative decoding for vLLM."
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"vllm-ssd {version('vllm-ssd')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (demo, bench, report, plan, doctor):

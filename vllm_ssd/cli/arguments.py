@@ -77,7 +77,7 @@ def add_prompts(parser: argparse.ArgumentParser, several: bool = False) -> None:
         type=Path,
         nargs="+" if several else None,
         metavar="FILE",
-        help="text lines, or JSON Lines with prompt, messages, turns or question "
+        help="lines of text, JSON Lines, a JSON array, or a CSV with a prompt column "
         "(default: six built in)",
     )
     parser.add_argument(
@@ -87,6 +87,17 @@ def add_prompts(parser: argparse.ArgumentParser, several: bool = False) -> None:
         metavar="N",
         help="new tokens for each prompt (default: 128)",
     )
+
+
+def add_json(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--json", type=output_file, metavar="OUT", help=f"save {what} as JSON"
+    )
+
+
+def save_json(path: Path | None, content: dict[str, Any]) -> None:
+    if path:
+        path.write_text(json.dumps({"format": 1} | content, indent=1) + "\n")
 
 
 def add_plot(parser: argparse.ArgumentParser) -> None:

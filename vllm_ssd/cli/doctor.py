@@ -3,8 +3,10 @@
 import argparse
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_ssd import plugin, portable
@@ -14,6 +16,7 @@ from vllm_ssd.options import METHOD, Options
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
     from vllm_ssd.worker.placement import Placement
 
@@ -32,18 +35,22 @@ def add_parser(commands: Any) -> None:
         metavar="JSON",
         help="the one that you mean to serve with",
     )
+    parser.add_argument(
+        "--config", type=Path, metavar="YAML", help="that of `vllm serve --config`"
+    )
+    arguments.add_json(parser, "the findings")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    spec = {"method": METHOD}
-    spec |= ({"model": args.draft} if args.draft else {}) | args.speculative_config
-    if spec["method"] != METHOD:
-        raise ValueError(f'doctor checks the method "ssd", not {spec["method"]!r}.')
-    if bool(args.model) != ("model" in spec):
+    spec = ({"model": args.draft} if args.draft else {}) | args.speculative_config
+    _check_method(spec)
+    if not args.config and bool(args.model) != ("model" in spec):
         raise ValueError("To check a pair, give both --model and --draft.")
+    if args.json and args.config and args.json == args.config.resolve():
+        raise ValueError("--json and --config must be different files.")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    doctor, failed = _Doctor(args.model, spec, args.engine_args), False
+    doctor, failed, findings = _Doctor(args, spec), False, []
     for name, check in doctor.checks():
         try:
             verdict, text = (
@@ -53,24 +60,31 @@ def _run(args: argparse.Namespace) -> int:
             verdict, text = _FAIL, explain(error)
         failed |= verdict == _FAIL
         print(f"{verdict:5}{name:11}{text}", flush=True)
-    if not args.model:
+        findings.append({"check": name, "verdict": verdict.lower(), "text": text})
+    arguments.save_json(args.json, {"findings": findings})
+    if not (args.model or args.config):
         print(
             "Give --model and --draft to check their tokenizers, placement and memory."
         )
     return int(failed)
 
 
+def _check_method(spec: dict[str, Any]) -> None:
+    if spec.get("method", METHOD) != METHOD:
+        raise ValueError(f'doctor checks the method "ssd", not {spec["method"]!r}.')
+
+
 class _Doctor:
     _config: "VllmConfig"
     _placement: "Placement"
 
-    def __init__(self, model: str | None, spec: dict, engine_args: dict) -> None:
-        self._model, self._spec, self._engine_args = model, spec, engine_args
+    def __init__(self, args: argparse.Namespace, spec: dict[str, Any]) -> None:
+        self._args, self._spec = args, spec
 
     def checks(self) -> Iterator[tuple[str, Any]]:
         yield from {"vLLM": self._version, "plugin": self._plugin}.items()
         yield from {"platform": self._platform, "internals": self._internals}.items()
-        if self._model:
+        if self._args.model or self._args.config:
             yield from {"pair": self._pair, "placement": self._place}.items()
             yield "memory", self._memory
 
@@ -122,15 +136,26 @@ class _Doctor:
             import_module(f"vllm_ssd.compat.{module}")
         return _OK, "This vLLM has the private names that the plugin relies on."
 
-    def _pair(self) -> Finding:
+    def _engine_args(self) -> "EngineArgs":
+        """Flags replace what the file says."""
         from vllm.engine.arg_utils import EngineArgs
 
+        from vllm_ssd.compat.serve_config import read_engine_args
+
+        args = self._args
+        if not args.config:
+            spec = {"method": METHOD} | self._spec
+            return EngineArgs(args.model, speculative_config=spec, **args.engine_args)
+        saved = read_engine_args(args.config, args.model)
+        spec = (saved.speculative_config or {"method": METHOD}) | self._spec
+        _check_method({"method": None} | spec)
+        return replace(saved, speculative_config=spec, **args.engine_args)
+
+    def _pair(self) -> Finding:
+        from vllm_ssd.measure.size import flops
         from vllm_ssd.worker import checks
 
-        args = EngineArgs(
-            self._model, speculative_config=self._spec, **self._engine_args
-        )
-        self._config = config = args.create_engine_config()
+        self._config = config = self._engine_args().create_engine_config()
         checks.check_engine(config)
         target, draft = (
             config.model_config,
@@ -145,6 +170,11 @@ class _Doctor:
             return _WARN, (
                 f"The tokenizers agree, but drafts stop at {draft.max_model_len:,} "
                 "tokens. If requests run longer, choose a draft that does too."
+            )
+        if flops(draft) >= flops(target):
+            return _WARN, (
+                "The draft is no smaller than the target, so it cannot keep ahead. "
+                "Choose one of about a tenth of its size, or less."
             )
         return _OK, "The tokenizers agree, and the draft can be branched."
 

@@ -74,6 +74,15 @@ def add_parser(commands: Any) -> None:
     given.add_argument(
         "--target-gpus", type=whole(4096), metavar="N", help="those of one replica"
     )
+    given.add_argument(
+        "--baseline",
+        type=_speed,
+        nargs="+",
+        default=[],
+        metavar="[AT_ONCE:]TOK/S",
+        help="a speed of all requests that you measured, such as with EAGLE",
+    )
+    arguments.add_json(parser, "the projection")
     parser.set_defaults(run=_run)
 
 
@@ -82,11 +91,19 @@ def _point(text: str) -> tuple[int, float]:
     return whole(1_000_000)(rows or "1"), number(0.001, 1e6)(milliseconds) / 1000
 
 
+def _speed(text: str) -> tuple[int, float]:
+    load, _, speed = text.rpartition(":")
+    return whole(4096)(load or "1"), number(0.001, 1e7)(speed)
+
+
 def _run(args: argparse.Namespace) -> None:
     from vllm_ssd.measure.report import make_console, make_table
 
+    if args.json and args.prompts and args.json == args.prompts.resolve():
+        raise ValueError("--json and --prompts must be different files.")
     pair, console = _pair(args), make_console()
-    loads, budgets = sorted(set(args.concurrency)), [None, *args.budget]
+    loads = sorted({*args.concurrency, *dict(args.baseline)})
+    budgets = [None, *args.budget]
     grid = make_table(
         f"Projected tokens a second for ssd (hit rate), {loads[0]} at once",
         "K",
@@ -103,12 +120,19 @@ def _run(args: argparse.Namespace) -> None:
         grid.add_row(str(k), f"{habits[0].tokens:.2f}", *cells)
     headings = ["plain", "stock", "ssd", "K", "budget", "a miss"]
     headings += ["spare GPU as\na replica"] * bool(pair.target_gpus)
+    headings += ["baseline"] * bool(args.baseline)
     table = make_table(
         "Projected tokens a second, of all requests", "at once", *headings, "fastest"
     )
-    for load in loads:
-        table.add_row(str(load), *_row(pair, args, load))
+    projections = [_project(pair, args, load) for load in loads]
+    for projection in projections:
+        table.add_row(*_cells(projection, bool(args.baseline)))
     console.print(grid, table)
+    if not all(projection["fastest"] for projection in projections):
+        console.print(
+            "A load with ? is past the largest pass that was timed, so its speeds are "
+            "guesses. Give --target-ms and --draft-ms a ROWS:MS point that far out."
+        )
     forecast, best = pair.forecast, _best(pair, args, loads[0])
     console.print(
         f"A pass of one row takes the target {1000 * forecast.target(1):.1f} ms and "
@@ -119,9 +143,7 @@ def _run(args: argparse.Namespace) -> None:
             f"Beside the drafter, the target keeps {forecast.share:.0%} of its speed."
         )
     if any(times and len(times) == 1 for times in (args.target_ms, args.draft_ms)):
-        console.print(
-            "A lone time is taken for any number of rows, which flatters batches."
-        )
+        console.print("A lone time is taken for any number of rows.")
     config = {"method": METHOD, "model": args.draft or "DRAFT"}
     config["num_speculative_tokens"] = best.draft_len
     options = {"budget": best.budget, "shape": args.shape == "chain" and "chain"}
@@ -129,6 +151,7 @@ def _run(args: argparse.Namespace) -> None:
         config["speculator_options"] = options
     print(f"\nThe best of ssd for {loads[0]} at once:")
     print(f"  --speculative-config {shlex.quote(json.dumps(config))}")
+    arguments.save_json(args.json, {"loads": projections, "speculative_config": config})
 
 
 def _pair(args: argparse.Namespace) -> _Pair:
@@ -200,7 +223,7 @@ def _best(pair: _Pair, args: argparse.Namespace, load: int) -> _Choice:
     return max(choices, key=lambda one: one.speed * (0.98 if one.budget else 1))
 
 
-def _row(pair: _Pair, args: argparse.Namespace, load: int) -> list[str]:
+def _project(pair: _Pair, args: argparse.Namespace, load: int) -> dict[str, Any]:
     forecast, best = pair.forecast, _best(pair, args, load)
 
     def stock(batch: float) -> float:
@@ -212,8 +235,25 @@ def _row(pair: _Pair, args: argparse.Namespace, load: int) -> list[str]:
     if gpus := pair.target_gpus:
         # As part of another replica, the GPU takes its share of the requests.
         batch = max(1.0, load * gpus / (gpus + 1))
-        speeds["a replica"] = max(forecast.plain(batch), stock(batch))
-    cells = [f"{load * speed:.1f}" for speed in speeds.values()]
-    how = [str(best.draft_len), str(best.budget or "auto")]
-    how.append("waits" if best.waits else "goes on")
-    return [*cells[:3], *how, *cells[3:], max(speeds, key=speeds.__getitem__)]
+        speeds["replica"] = max(forecast.plain(batch), stock(batch))
+    totals = {name: load * speed for name, speed in speeds.items()}
+    if baseline := dict(args.baseline).get(load):
+        totals["baseline"] = baseline
+    is_timed = load <= min(forecast.target.most_rows, forecast.draft.most_rows)
+    return {
+        "concurrency": load,
+        "tokens_per_second": totals,
+        "num_speculative_tokens": best.draft_len,
+        "budget": best.budget or "auto",
+        "a_miss_waits": best.waits,
+        "fastest": max(totals, key=totals.__getitem__) if is_timed else None,
+    }
+
+
+def _cells(projection: dict[str, Any], has_baseline: bool) -> list[str]:
+    load, speeds, k, budget, waits, fastest = projection.values()
+    cells = [f"{speed:.1f}" for speed in speeds.values()]
+    cells += ["-"] * (has_baseline and "baseline" not in speeds)
+    how = [str(k), str(budget), "waits" if waits else "goes on"]
+    verdict = "a replica" if fastest == "replica" else fastest or "?"
+    return [str(load), *cells[:3], *how, *cells[3:], verdict]

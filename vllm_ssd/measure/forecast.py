@@ -24,6 +24,7 @@ class Curve:
 
     def __init__(self, seconds: dict[int, float]) -> None:
         self._points = sorted(seconds.items())
+        self.most_rows = self._points[-1][0]  # Past this, times are guesses.
 
     def __call__(self, rows: float) -> float:
         points = self._points
