@@ -33,14 +33,14 @@ def engine(request, tiny):
 
 
 def with_widths(llm, prompts):
-    """The tokens, and for each step the most draft tokens that a request had."""
+    """The tokens, and for each step the draft tokens that a request had on average."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     update, widths = scheduler.update_from_output, []
 
     def update_and_note(step, output):
         if step.total_num_scheduled_tokens:
             drafts = step.scheduled_spec_decode_tokens.values()
-            widths.append(max(map(len, drafts), default=0))
+            widths.append(sum(map(len, drafts)) / len(step.num_scheduled_tokens))
         return update(step, output)
 
     scheduler.update_from_output = update_and_note
@@ -55,7 +55,8 @@ def test_it_stops_drafting_under_load_and_starts_again(engine, plain):
         tokens, widths = engine.run(with_widths, prompts)
         assert tokens == plain.tokens(prompts, PARAMS)
         if len(prompts) > 1:
-            assert widths.count(0) > 0.6 * len(widths)
+            # A few nearly certain tokens still repay their rows.
+            assert sum(width < 1 for width in widths) > 0.6 * len(widths)
         else:
             assert max(widths) >= 3 and len(widths) < 50
 
