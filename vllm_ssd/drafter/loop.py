@@ -25,7 +25,7 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.options import Options
 from vllm_ssd.policy.grower import Grower
-from vllm_ssd.policy.terms import CHILDREN, WAITING
+from vllm_ssd.policy.terms import CHILDREN, WAITING, Timing
 from vllm_ssd.portable.cores import CoreSwitch
 from vllm_ssd.trace import Trace
 
@@ -85,7 +85,8 @@ class Drafter:
             self.roster.advance(tree, count)
         if len(nodes):
             self.grower.add(nodes, tokens, probs)
-        self._send(nodes, records, supports, len(rows.trees), time.monotonic() - began)
+        timing = Timing(len(rows.trees), time.monotonic() - began, is_awaited)
+        self._send(nodes, records, supports, timing)
         return True
 
     def follow(self, messages: list[tuple[bytes, Message]]) -> None:
@@ -207,8 +208,7 @@ class Drafter:
         nodes: np.ndarray,
         records: np.ndarray,
         supports: np.ndarray,
-        rows: int,
-        seconds: float,
+        timing: Timing,
     ) -> None:
         found = self._named(records, NODE)
         children = self.grower.forest.children.take(nodes, axis=0)[:, :CHILDREN]
@@ -216,7 +216,7 @@ class Drafter:
         found["tokens"], found["chances"] = children["token"], children["chance"]
         for client, seen, own in self._by_client(records):
             data = found[own].tobytes(), supports[own].tobytes()
-            self._listener.send(client, Read(seen, *data, rows, seconds))
+            self._listener.send(client, Read(seen, *data, *timing))
 
     def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
         named = np.empty(len(records), kind)

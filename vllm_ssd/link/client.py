@@ -27,7 +27,7 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.link.supervisor import Connection, Supervisor
 from vllm_ssd.policy.drafts import ROW, Node, TreeCopy
-from vllm_ssd.policy.terms import WAITING, Terms
+from vllm_ssd.policy.terms import WAITING, Terms, Timing
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
@@ -58,7 +58,7 @@ class Request:
 class DrafterClient:
     def __init__(self, supervisor: Supervisor, vocab_size: int, ratio: bool) -> None:
         self.counters = Counters()
-        self.passes: list[tuple[int, float]] = []  # Rows and seconds, until taken.
+        self.passes: list[Timing] = []  # Until they are taken.
         self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
         self._supervisor, self._vocab_size, self._ratio = supervisor, vocab_size, ratio
         self._requests: dict[int, Request] = {}  # By number.
@@ -169,13 +169,13 @@ class DrafterClient:
         match message:
             case Plan():
                 self._take_plan(message)
-            case Read(seen, nodes, supports, rows, seconds):
+            case Read(seen, nodes, supports, rows, seconds, awaited):
                 if not (rows > 0 and 0 <= seconds < math.inf):
                     raise LinkError(f"it timed a pass of {rows} rows at {seconds} s")
                 self._take_nodes(np.frombuffer(nodes, NODE), supports)
                 self._read_after = seen
                 self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
-                self.passes.append((rows, seconds))
+                self.passes.append(Timing(rows, seconds, awaited))
                 self.counters.drafter_tokens += rows
                 self.counters.drafter_round_seconds += seconds
             case Failed(error):

@@ -131,6 +131,7 @@ class Read(Message):
     supports: bytes  # Of `SUPPORT`: one for each node, or none.
     rows: int
     seconds: float
+    awaited: bool = False  # The target stood still, and may have lent its cores.
 
 
 ToDrafter = Load | Add | Remove | Step

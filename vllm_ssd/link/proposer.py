@@ -134,9 +134,9 @@ class Proposer:
 
     def _take_passes(self) -> float:
         passes, self.client.passes = self.client.passes, []
-        for rows, seconds in passes[-2:]:  # A GPU makes many, and each costs time here.
-            self.rule.observe_pass(rows, seconds)
-        return sum(seconds for _, seconds in passes)
+        for timing in passes[-2:]:  # A GPU makes many, and each costs time here.
+            self.rule.observe_pass(timing)
+        return sum(timing.seconds for timing in passes)
 
     def _move_roots(self, batch: list[Verified], requests: list[Request]) -> list[bool]:
         """Gives, for each outcome, whether the drafter had predicted it."""

@@ -12,7 +12,7 @@ import numpy as np
 from vllm_ssd.policy.curve import Curve
 from vllm_ssd.policy.drafts import Drafts
 from vllm_ssd.policy.rate import Rate
-from vllm_ssd.policy.terms import Terms
+from vllm_ssd.policy.terms import Terms, Timing
 from vllm_ssd.policy.width import Width
 
 # After this many steps with no pass, a pass is thought quicker with each further step.
@@ -44,15 +44,18 @@ class Rule:
         # On one device the two take turns, so the target keeps half of its speed.
         drag = -math.log(1 - min(setting.share, 0.5))
         self.target = Curve(setting.target_knee, drag)
-        self._drafter, self._is_timed = Curve(setting.drafter_knee), False
+        # A pass that the target waits for has its cores too. Its speed is first taken
+        # to grow with the square root of their number.
+        drag = -math.log(setting.share or 1) / 2
+        self._drafter, self._is_timed = Curve(setting.drafter_knee, drag), False
         self._quiet = 0
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
         self._batch = self._usual_batch = 1
         self._rate = self._row_price = 0.0
 
-    def observe_pass(self, rows: int, seconds: float) -> None:
-        self._drafter.observe(rows, seconds)
+    def observe_pass(self, timing: Timing) -> None:
+        self._drafter.observe(timing.rows, timing.seconds, busy=not timing.awaited)
         self._is_timed, self._quiet = True, 0
 
     def observe_step(self, rows: int, seconds: float, busy: float = 0.0) -> float:
@@ -158,9 +161,11 @@ class Rule:
 
     @property
     def _share(self) -> float:
+        """What a pass costs during a verification, against one that is waited for."""
         if self._setting.share in (0, 1):
             return self._setting.share
-        return max(_LEAST_SHARE, -math.expm1(-self.target.drag))
+        lost = max(_LEAST_SHARE, -math.expm1(-self.target.drag))
+        return min(1.0, lost * math.exp(self._drafter.drag))
 
     @property
     def _wait_price(self) -> float:

@@ -7,6 +7,14 @@ CHILDREN = 8  # That a read node lists.
 WAITING = -1  # In place of the tokens served, while the worker waits for more.
 
 
+class Timing(NamedTuple):
+    """One pass, as the drafter timed it."""
+
+    rows: int
+    seconds: float
+    awaited: bool
+
+
 class Terms(NamedTuple):
     """What a pass costs, as the rule has measured it."""
 
