@@ -5,6 +5,8 @@ from support.simulation import HOPELESS, Machine, Phase, Simulation, text
 
 from vllm_ssd.policy import chances, drafts, keys, matches, tree, worth
 from vllm_ssd.policy.grower import rehearse
+from vllm_ssd.policy.rule import Rule, Setting
+from vllm_ssd.policy.terms import Timing
 
 MACHINES = {
     "a spare GPU, async": Machine(200, 0.1, share=0.0, trims=False),
@@ -107,6 +109,29 @@ def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypat
     simulation.client.counters = counters = type(simulation.client.counters)()
     assert sum(simulation.step() for _ in range(100)) > 200
     assert 0 < counters.drafter_round_seconds <= counters.wait_seconds + 1e-6
+
+
+def terms_on_shared_cores(batch=1, unawaited_seconds=0.1, share=0.5):
+    rule = Rule(Setting(7, True, share, True, 1000, 1000))
+    for _ in range(100):
+        rule.observe_step(batch, 1.0, busy=0.0)
+        rule.observe_step(batch, 1 / (1 - share), busy=1.0)
+        rule.observe_pass(Timing(batch, 0.1, awaited=True))
+        rule.observe_pass(Timing(batch, unawaited_seconds, awaited=False))
+    rule.begin(batch, 7)
+    return rule.terms(waiting=False)
+
+
+@pytest.mark.parametrize("seconds", [0.1, 0.17])
+def test_a_pass_with_fewer_cores_is_priced_at_its_own_time(seconds):
+    terms = terms_on_shared_cores(unawaited_seconds=seconds)
+    assert terms.rate * terms.pass_seconds == pytest.approx(seconds / 2, rel=0.1)
+    assert terms.wait_price == pytest.approx(0.05, rel=0.1)
+
+
+def test_reading_ahead_saves_less_of_a_wait_that_others_would_need():
+    shared, own = (terms_on_shared_cores(4, share=share) for share in (0.5, 0.0))
+    assert shared.wait_price < own.wait_price / 3
 
 
 def test_nothing_is_compiled_once_requests_run(monkeypatch):

@@ -21,6 +21,7 @@ _QUIET_STEPS, _QUICKER = 16, 0.9
 _MEMORY = 16  # In steps.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
+_UNNEEDED = 0.5  # The chance that a request has no further node for a pass to read.
 _USUAL_LAST = 0.5  # Over a draft's rows, this is about the chance of its last node.
 
 
@@ -144,7 +145,11 @@ class Rule:
         first = max(seconds - row * (rows - 1), self._pass(1) / 2)
         # While the worker waits, a pass that it may not want must cost it nothing.
         unasked = self._setting.overlap and not (waiting and self._setting.share)
-        return Terms(float(rate), first, row, unasked, self._wait_price)
+        saved = self._wait_price
+        if self._setting.share and not waiting:
+            # Reading ahead spares a whole pass only if no other node needs that pass.
+            saved = min(saved, self._rate * (row + first * _UNNEEDED**rows))
+        return Terms(float(rate), first, row, unasked, float(saved))
 
     def width(self, batch: int) -> int:
         """The width to ask the scheduler for. Call it once in each step."""
