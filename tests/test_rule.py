@@ -111,6 +111,33 @@ def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypat
     assert 0 < counters.drafter_round_seconds <= counters.wait_seconds + 1e-6
 
 
+def rounds_without_a_draft(simulation, steps):
+    counters = simulation.client.counters
+    before = counters.drafts
+    for _ in range(steps):
+        simulation.step()
+    return steps - (counters.drafts - before)
+
+
+@pytest.mark.parametrize("overlap", ["auto", False])
+def test_a_stalled_pass_does_not_end_drafting(monkeypatch, overlap):
+    simulation = Simulation(monkeypatch, Machine(16, 0.1, 0.5, True), overlap=overlap)
+    simulation.enter(Phase((1,), stalls=0.03))
+    assert rounds_without_a_draft(simulation, 300) < 15
+
+
+@pytest.mark.parametrize("overlap", ["auto", False])
+def test_drafting_is_back_as_soon_as_the_whole_machine_is(monkeypatch, overlap):
+    simulation = Simulation(monkeypatch, Machine(16, 0.1, 0.5, True), overlap=overlap)
+    missed = 0
+    for _ in range(10):
+        simulation.enter(Phase((1,), target=4, drafter=4))
+        rounds_without_a_draft(simulation, 6)
+        simulation.enter(Phase((1,)))
+        missed += rounds_without_a_draft(simulation, 20)
+    assert missed < 15
+
+
 def terms_on_shared_cores(batch=1, unawaited_seconds=0.1, share=0.5):
     rule = Rule(Setting(7, True, share, True, 1000, 1000))
     for _ in range(100):

@@ -38,6 +38,7 @@ class Phase(NamedTuple):
     target: float = 1.0  # How many times slower than usual.
     drafter: float = 1.0
     dead: bool = False
+    stalls: float = 0.0  # The share of passes that take ten times as long.
 
 
 @cache
@@ -172,6 +173,8 @@ class Simulation(Pair):
     def _spend(self, rows):
         seconds = self._machine.pass_seconds * (1 + rows / self._machine.knee)
         seconds *= self._phase.drafter * np.exp(self._drift + 0.05 * self._rng.normal())
+        if self._phase.stalls and self._rng.random() < self._phase.stalls:
+            seconds *= 10
         self.drafter_now += seconds
         self._busy_until = self.drafter_now
 

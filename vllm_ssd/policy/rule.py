@@ -11,13 +11,11 @@ import numpy as np
 
 from vllm_ssd.policy.curve import Curve
 from vllm_ssd.policy.drafts import Drafts
+from vllm_ssd.policy.pass_time import PassTime
 from vllm_ssd.policy.rate import Rate
 from vllm_ssd.policy.terms import Terms, Timing
 from vllm_ssd.policy.width import Width
 
-# After this many steps with no pass, a pass is thought quicker with each further step.
-# A drafter that was once slow is then left to catch up, and so is timed again.
-_QUIET_STEPS, _QUICKER = 16, 0.9
 _MEMORY = 16  # In steps.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
@@ -45,19 +43,14 @@ class Rule:
         # On one device the two take turns, so the target keeps half of its speed.
         drag = -math.log(1 - min(setting.share, 0.5))
         self.target = Curve(setting.target_knee, drag)
-        # A pass that the target waits for has its cores too. Its speed is first taken
-        # to grow with the square root of their number.
-        drag = -math.log(setting.share or 1) / 2
-        self._drafter, self._is_timed = Curve(setting.drafter_knee, drag), False
-        self._quiet = 0
+        self._pass = PassTime(setting.drafter_knee, setting.share, self.target)
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
         self._batch = self._usual_batch = 1
         self._rate = self._row_price = 0.0
 
     def observe_pass(self, timing: Timing) -> None:
-        self._drafter.observe(timing.rows, timing.seconds, busy=not timing.awaited)
-        self._is_timed, self._quiet = True, 0
+        self._pass.observe(timing)
 
     def observe_step(self, rows: int, seconds: float, busy: float = 0.0) -> float:
         """A step with no prompt in it, for a share of which the drafter was `busy`.
@@ -135,8 +128,7 @@ class Rule:
         """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
         gains = trust - self._row_price
         share = self._share if self._setting.overlap else 1
-        hope = _QUICKER ** min(max(0, self._quiet - _QUIET_STEPS), 1000)
-        return gains * (gains > share * self._wait_price * hope)
+        return gains * (gains > share * self._wait_price * self._pass.hope)
 
     def terms(self, waiting: bool) -> Terms:
         rows = self._batch
@@ -153,7 +145,7 @@ class Rule:
 
     def width(self, batch: int) -> int:
         """The width to ask the scheduler for. Call it once in each step."""
-        self._quiet += 1
+        self._pass.age()
         width = self._width.choose(batch, self.target, self._speed_up)
         if not width:
             self._forget()
@@ -170,7 +162,7 @@ class Rule:
         if self._setting.share in (0, 1):
             return self._setting.share
         lost = max(_LEAST_SHARE, -math.expm1(-self.target.drag))
-        return min(1.0, lost * math.exp(self._drafter.drag))
+        return min(1.0, lost * self._pass.slowdown)
 
     @property
     def _wait_price(self) -> float:
@@ -186,10 +178,6 @@ class Rule:
     @property
     def _speed_up(self) -> float:
         return self._tokens.mean / self._time.mean
-
-    def _pass(self, rows: int) -> float:
-        """Until a pass has been timed, one is taken to be cheap enough to wait for."""
-        return float(self._drafter(rows) if self._is_timed else self.target(1) / 100)
 
     def _values(self, chances: np.ndarray) -> np.ndarray:
         """For each n, the tokens of the n likeliest rows less those of their time."""
