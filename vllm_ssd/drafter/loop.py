@@ -215,8 +215,8 @@ class Drafter:
         found["position"] = records["position"]
         found["tokens"], found["chances"] = children["token"], children["chance"]
         for client, seen, own in self._by_client(records):
-            data = found[own].tobytes(), supports[own].tobytes()
-            self._listener.send(client, Read(seen, *data, *timing))
+            read = Read(seen, found[own].tobytes(), supports[own].tobytes(), *timing)
+            self._listener.send(client, read)
 
     def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
         named = np.empty(len(records), kind)
