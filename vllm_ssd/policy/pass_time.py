@@ -24,6 +24,7 @@ class PassTime:
         self._slowest_step = 0.0  # The target's, since the last pass.
 
     def __call__(self, rows: int) -> float:
+        """Until a pass has been timed, one is taken to be cheap enough to wait for."""
         if not self._is_timed:
             return float(self._target(1) / 100)
         return float(self._curve(rows) * self._recovery)
