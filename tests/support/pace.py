@@ -3,8 +3,8 @@
 By default an engine drafts and waits only while its clock says that this pays. A tiny
 target on a busy CPU is no slower than its drafter, and would rightly give up. So each
 verification here lasts until the drafter rests or has made a dozen passes. The rule is
-told that it took ten seconds whatever its rows, and that passes take little from it.
-Only times are changed.
+told that it took ten seconds whatever its rows, and that a pass takes milliseconds. So
+the rule's choices do not depend on the machine. Only times are changed.
 
 This is a vLLM plugin, named in `plugin/`, so that it reaches every process.
 """
@@ -20,6 +20,7 @@ KEEP_DEADLINE = "SSD_TEST_KEEP_DEADLINE"
 FLAT_ROWS = "SSD_TEST_FLAT_ROWS"  # Past this many, a step's time grows with its rows.
 PASSES = "SSD_TEST_PASSES"  # The most that a step lasts for.
 STEP_SECONDS = 10.0
+_ROW_SECONDS, _PASS_ROWS = 0.001, 4  # A pass takes as long as this many more rows.
 _PATIENCE = 60.0
 
 
@@ -60,6 +61,7 @@ def _tell_the_rule():
     from vllm_ssd.policy.rule import Rule
 
     start, observe_step = Rule.__init__, Rule.observe_step
+    observe_pass = Rule.observe_pass
     flat = int(os.environ.get(FLAT_ROWS, 10_000))
 
     def start_as_on_a_gpu(self, setting):
@@ -70,4 +72,10 @@ def _tell_the_rule():
         assert seconds > 0
         return observe_step(self, rows, STEP_SECONDS * max(1, rows / flat))
 
+    def observe_the_known_pass(self, timing):
+        assert timing.seconds > 0
+        seconds = _ROW_SECONDS * (_PASS_ROWS + timing.rows)
+        observe_pass(self, timing._replace(seconds=seconds))
+
     Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_time
+    Rule.observe_pass = observe_the_known_pass
