@@ -18,9 +18,10 @@ import torch
 from vllm_ssd.drafter.loop import Drafter
 from vllm_ssd.drafter.model import DraftModel
 from vllm_ssd.link.channel import Channel, Listener
-from vllm_ssd.link.client import DrafterClient, Request
+from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Load, Ready, Sampling
 from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection
 from vllm_ssd.options import Options
 from vllm_ssd.policy.matches import Matches
@@ -52,7 +53,7 @@ class Rig:
             DrafterClient(supervisor, _VOCAB, False),
             Options.parse(options),
             Setting(_K, True, 0.0, True, 192, 192),
-            Matches(requests, _VOCAB),
+            Matches(_VOCAB),
             Trace("target"),
         )
         for slot in range(requests):

@@ -14,7 +14,7 @@ SOURCES = {
     for path in (ROOT / "vllm_ssd").rglob("*.py")
 }
 # What each part of the package may import, besides itself and the kernels.
-SHARED = {"options", "errors", "trace"}
+SHARED = {"options", "errors", "trace", "advice"}
 LAYERS = {
     "compat": set(),
     "portable": {"compat"},

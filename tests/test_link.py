@@ -9,9 +9,10 @@ from support.engines import is_gone, wait_for
 
 from vllm_ssd.link import supervisor
 from vllm_ssd.link.channel import Channel, Listener
-from vllm_ssd.link.client import DrafterClient, Request
+from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Add, Load, Loading, Remove, Sampling
 from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.link.request import Request
 from vllm_ssd.options import Options
 from vllm_ssd.policy.matches import Matches
 from vllm_ssd.policy.rule import Setting
@@ -104,7 +105,7 @@ def waited(watcher, timeout_ms):
     options = Options(fallback="wait", timeout_ms=timeout_ms)
     setting = Setting(1, True, 0.0, True, 10, 10)
     client = DrafterClient(watcher, 100, False)
-    proposer = Proposer(client, options, setting, Matches(1, 100), Trace("target"))
+    proposer = Proposer(client, options, setting, Matches(100), Trace("target"))
     proposer.add(0, Request([1], Sampling()))
     for token in (5, 6):
         proposer.propose([Verified(0, [token], 0, 0, 0)], 1, 1)

@@ -13,7 +13,7 @@ from vllm_ssd.measure.replay import best_first, replay, replay_trees
 from vllm_ssd.policy.chances import Chances, Evidence
 from vllm_ssd.policy.curve import Curve
 from vllm_ssd.policy.keys import FIRST_KEY, key_after
-from vllm_ssd.policy.matches import WINDOW, Matches, tail_of
+from vllm_ssd.policy.matches import Matches, tail_of
 from vllm_ssd.policy.tree import NONE, Forest
 from vllm_ssd.policy.width import Wish
 
@@ -111,9 +111,9 @@ def test_a_forest_is_the_set_of_texts_read_under_each_root(seed):
 
 
 def following(text, count=3):
-    matches = Matches(1, vocab_size=100_000)
-    matches.start(0, text[:2])
-    matches.extend([0], [text[2:]])
+    matches = Matches(vocab_size=100_000)
+    matches.start(0, text[:3])
+    matches.extend([0], [text[3:]])
     found = matches.find(np.array([0]), np.array([tail_of(text)]), count)
     return found.tokens[found.chances > 0].tolist()
 
@@ -127,11 +127,52 @@ def following(text, count=3):
         ([2, 3, 3, 3, 2, 4, 5, 6, 2], [4, 5, 6]),  # Then the latest.
         ([5, 6, 5, 6], [5, 6, 5]),
         ([1, 2, 100_000, 3, 1], [2]),  # That id is no token.
-        ([1, 2, *range(10, 10 + WINDOW), 1], []),
+        ([1, 2, *range(10, 50_000), *range(14, 30)], [30, 31, 32]),
     ],
 )
 def test_what_follows_a_match(text, expected):
     assert following(text) == expected
+
+
+def answer(matches, prompt, tokens, scope):
+    matches.start(0, prompt, scope)
+    for start in range(0, len(tokens), 900):
+        matches.extend([0], [tokens[start : start + 900]])
+    matches.end(0)
+
+
+def recalled(matches, prompt, scope):
+    matches.start(1, prompt, scope)
+    found = matches.find(np.array([1]), np.array([tail_of(prompt)]), 4)
+    return found.tokens[found.chances > 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("keeps", "first", "second", "expected"),
+    [
+        (True, b"salt", b"salt", [70, 71, 72]),
+        (True, b"salt", b"other", []),
+        (True, b"", b"", []),
+        (False, b"salt", b"salt", []),
+    ],
+)
+def test_answers_are_shared_only_within_a_scope(keeps, first, second, expected):
+    matches, prompt = Matches(100, keeps), list(range(30))
+    answer(matches, prompt, [70, 71, 72], first)
+    answer(matches, prompt[::-1], [80, 81], first)
+    assert recalled(matches, prompt, second) == expected
+    assert recalled(matches, prompt[:12], second) == []  # Only a prompt's end is kept.
+
+
+def test_the_oldest_answers_make_room(monkeypatch):
+    monkeypatch.setattr("vllm_ssd.policy.matches.ANSWER_TOKENS", 1 << 14)
+    matches, texts = Matches(10**6, True), np.arange(9 * 3020).reshape(9, -1).tolist()
+    for index, text in enumerate(texts):
+        answer(matches, text[:20], text[20:], bytes([1 + index % 2]))
+    for index, text in enumerate(texts):
+        found = [recalled(matches, text[:40], bytes([scope])) for scope in (1, 2)]
+        assert found[index % 2] == (text[40:44] if index > 3 else [])
+        assert found[1 - index % 2] == []
 
 
 @pytest.mark.parametrize("truth", [0.3, 0.9])

@@ -1,5 +1,6 @@
 """The `speculator_options` of "ssd", validated. See docs/options.md."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
@@ -10,7 +11,7 @@ from msgspec import Meta
 
 METHOD = "ssd"
 STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"  # It is accepted, and has no effect.
-MAX_BUDGET = 256
+AUTO_BUDGET, MAX_BUDGET = 32, 256
 # Under "ratio", a draft token is drawn from the likeliest this many.
 RATIO_SUPPORT = 64
 _MAX_TOP_K = 1_000_000
@@ -133,3 +134,15 @@ class Options:
                 )
             values[key] = _convert(known[key], value)
         return cls(**values)
+
+
+def refuse_stray_options(config: Mapping[str, Any]) -> None:
+    """`config` is a whole speculative config, as the user gave it."""
+    if config.get("method") != METHOD:
+        return
+    for key, value in config.items():
+        if (name := key.replace("-", "_")) in {one.name for one in fields(Options)}:
+            raise ValueError(
+                f'{key!r} is an option of "ssd", and belongs one level down: '
+                f'"speculator_options": {json.dumps({name: value}, default=repr)}.'
+            )

@@ -11,7 +11,8 @@ from packaging.specifiers import SpecifierSet
 
 from vllm_ssd import portable, trace
 from vllm_ssd.compat.check import SUPPORTED_VLLM
-from vllm_ssd.options import METHOD, STREAM_WAIT
+from vllm_ssd.compat.config_keys import before_validation
+from vllm_ssd.options import METHOD, STREAM_WAIT, refuse_stray_options
 
 
 def register() -> None:
@@ -27,6 +28,7 @@ def register() -> None:
     except ImportError:
         return  # Too old to have custom methods: it will call "ssd" unknown.
     register_speculative_method(METHOD, f"{__name__}.SSDConfig")
+    before_validation(refuse_stray_options)
 
 
 def check_vllm_version() -> None:

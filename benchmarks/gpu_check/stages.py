@@ -71,7 +71,7 @@ def look_up() -> Figures:
         DrafterClient(no_drafter, setting.VOCAB, False),
         Options(),
         Setting(K, False, 0.0, True, 192, 192),
-        Matches(1, setting.VOCAB),
+        Matches(setting.VOCAB),
         Trace("target"),
     )
     link, host, device = LookUp(proposer, states, DEVICE), [], []

@@ -11,9 +11,9 @@ from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
 from vllm_ssd.drafter.draws import SHARPNESS
-from vllm_ssd.link.client import Request
 from vllm_ssd.link.messages import NEVER, Sampling
 from vllm_ssd.link.proposer import Verified
+from vllm_ssd.link.request import Request
 
 SETUPS = {
     "windowed": ("windowed", True),

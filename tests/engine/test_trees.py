@@ -88,12 +88,37 @@ def test_preemption_and_prompts_beside_trees(engine, plain):
 
 
 def test_a_request_that_needs_a_chain_gets_one_beside_trees(engine, plain):
-    prompts = random_prompts(5, 6, 7, seed=2)
-    params = [SEEDED, {"frequency_penalty": -2, "max_tokens": 20}, SEEDED]
+    from vllm.sampling_params import StructuredOutputsParams
+
+    prompts, words = (
+        random_prompts(5, 6, 7, seed=2),
+        StructuredOutputsParams(regex=".*"),
+    )
+    params = [SEEDED, {"structured_outputs": words, "max_tokens": 20}, SEEDED]
     engine.run(listen)
     for _ in range(2):
         compare(engine, plain, prompts, params)
-    assert engine.run(heard) == ["SSD verifies chains for requests with penalties."]
+    assert engine.run(heard) == [
+        "SSD verifies chains for requests with structured outputs."
+    ]
+
+
+def test_penalties_and_bans_follow_each_nodes_own_path(engine, plain):
+    """Few tokens are allowed, so that a side branch's often recur."""
+    prompts = random_prompts(5, 6, 7, seed=2)
+    words = [" cat", " dog", " sun", " sea", " red"]
+    ids = plain.run(lambda llm: llm.get_tokenizer().encode("".join(words)))
+    few = SEEDED | {"allowed_token_ids": ids, "logprobs": 5, "temperature": 3}
+    cases = [
+        {"frequency_penalty": 2, "presence_penalty": -1},
+        {"repetition_penalty": 1.9},
+        {"bad_words": [a + b for a in words for b in words[:2]] + [words[2] * 3]},
+        {"stop_token_ids": ids[:1], "min_tokens": 30},
+    ]
+    (free, *_) = plain.tokens(prompts, few)
+    for case in cases:
+        (ours, *_) = compare(engine, plain, prompts, [few | case, few | case, SEEDED])
+        assert tokens_of([ours]) != [free]
 
 
 def test_an_adapter(engine, plain, tmp_path):

@@ -44,7 +44,16 @@ def _walk(rng, request, texts, width):
         # The first node is wrong, so whatever is accepted lies in a side branch.
         is_true = truth and row > 1 and request.branches and rng.random() < 0.5
         parent = tip if is_true else rng.randrange(row) if request.branches else row - 1
-        token = truth.pop(0) if is_true else rng.randrange(_VOCAB)
+        token = truth.pop(0) if is_true else _wrong(rng, request)
+        taken = [one.token for one in rows[1:] if one.parent == parent]
+        if not is_true and token in taken + truth[:1] * (parent == tip):
+            token = rng.randrange(_VOCAB)  # Siblings differ.
         tip = row if is_true else tip
         rows.append(Row(token, parent, 0, 0, 1 - row / 100, False, False))
     return rows
+
+
+def _wrong(rng, request):
+    """One of the allowed tokens, so that a penalty would show if it were counted."""
+    allowed = request.constraints and request.constraints.allowed
+    return rng.choice(allowed) if allowed else rng.randrange(_VOCAB)

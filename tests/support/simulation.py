@@ -11,9 +11,9 @@ from support.wire import Pair
 from vllm_ssd.drafter import loop, sizes
 from vllm_ssd.drafter.blocks import BlockTable
 from vllm_ssd.link import client, proposer
-from vllm_ssd.link.client import Request
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.link.proposer import Verified
+from vllm_ssd.link.request import Request
 from vllm_ssd.options import Options
 from vllm_ssd.policy.drafts import accepted_rows
 from vllm_ssd.policy.rule import Setting
@@ -60,7 +60,7 @@ class Model:
         self.limits = sizes.limits(load, sizes.node_count(load), LENGTH, on_cpu)
         self.table, self._spend = BlockTable(load.num_slots, LENGTH), spend
 
-    def read(self, rows, draws):
+    def read(self, rows, draws, edits):
         self._spend(len(rows.trees))
         places = list(
             zip(draws.whole[0].tolist(), draws.whole[2].tolist(), strict=True)

@@ -46,7 +46,7 @@ class Pair:
         self.supervisor = SimpleNamespace(connection=None, restarts=0)
         ratio = options.verify == "ratio"
         self.client = DrafterClient(self.supervisor, load.vocab_size, ratio)
-        matches = Matches(load.num_slots, load.vocab_size)
+        matches = Matches(load.vocab_size)
         self.proposer = Proposer(
             self.client, options, setting, matches, Trace("target")
         )

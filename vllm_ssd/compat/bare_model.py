@@ -35,7 +35,9 @@ class BareModel:
         self._config = config
         # The core loads the model and sizes its cache; its scheduler is never run.
         self._core = EngineCore(config, _Executor, False)
-        self._runner = runner = self._core.model_executor.driver_worker.model_runner
+        self._worker = self._core.model_executor.driver_worker
+        self._runner = runner = self._worker.model_runner
+        self.caches: list[Tensor] = runner.kv_caches
         _close_sockets()
 
         groups = runner.kv_cache_config.kv_cache_groups
@@ -98,6 +100,19 @@ class BareModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._runner.model.compute_logits(hidden)
+
+    def sleep(self) -> None:
+        """On a GPU. The weights move to the host, and every address stays valid."""
+        self._worker.sleep(level=1)
+
+    def wake_up(self) -> None:
+        self._worker.wake_up()
+
+    def reload(self, model: str) -> None:
+        if self._config.load_config.load_format == "dummy":
+            self._config.load_config.load_format = "auto"
+        self._worker.reload_weights(weights_path=model)
+        huggingface_hub.close_session()
 
 
 def fit_context_to_cache(config: VllmConfig) -> None:

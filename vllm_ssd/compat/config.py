@@ -1,13 +1,16 @@
 """The config of a speculative method, and its say in the config of the engine."""
 
+from typing import Any
+
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from vllm_ssd.compat.check import require, vllm_imports
 
 with vllm_imports():
-    from vllm.config.speculative import SpeculativeMethod
+    from vllm.config.speculative import _ROPE_HF_OVERRIDE_KEYS, SpeculativeMethod
     from vllm.model_executor.model_loader.utils import get_draft_load_config
     from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+    from vllm.transformers_utils.config import get_config
     from vllm.transformers_utils.repo_utils import file_or_path_exists
     from vllm.v1.worker.gpu.spec_decode.eagle.config import (
         Eagle3SpeculatorConfig,
@@ -23,6 +26,7 @@ __all__ = [
     "SpeculativeMethod",
     "cached_tokenizer_from_config",
     "file_or_path_exists",
+    "get_config",
     "get_draft_load_config",
     "get_tokenizer",
     "is_draft_head",
@@ -62,6 +66,17 @@ def is_draft_head(spec: SpeculativeConfig) -> bool:
         or "eagle" in draft.architecture.lower()
         or any(head.matches(spec) for head in _HEADS)
     )
+
+
+def rope_overrides(spec: SpeculativeConfig) -> dict[str, Any]:
+    """The draft's RoPE settings, if the target's `hf_overrides` may have changed them.
+
+    vLLM has applied those to the draft's config, but as a function, which no message
+    can carry.
+    """
+    config = spec.draft_model_config.hf_text_config.to_dict()
+    names = _ROPE_HF_OVERRIDE_KEYS if spec.target_model_config.hf_overrides else ()
+    return {name: config[name] for name in names if name in config}
 
 
 def _method_of(config: VllmConfig) -> MethodConfig | None:

@@ -13,6 +13,7 @@ with vllm_imports():
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
+    from vllm.v1.structured_output import StructuredOutputManager
 
 __all__ = ["DraftTokenIds", "ModelRunnerOutput", "SchedulerOutput"]
 
@@ -25,12 +26,26 @@ require(
     *("num_scheduled_tokens", "total_num_scheduled_tokens", "scheduled_new_reqs"),
 )
 require(DraftTokenIds, "req_ids", "draft_token_ids")
-require(Request, "cache_salt")
+require(Request, "cache_salt", "use_structured_output", "num_output_tokens")
+require(ModelRunnerOutput, "num_drafted_tokens_per_req", "num_verified_tokens_per_req")
+require(StructuredOutputManager, "_get_constraint_bounds")
 
 
 def vllms_scheduler(config: VllmConfig) -> type:
     """The one that vLLM would use if the config named none."""
     return AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
+
+
+def tokens_before_grammar(scheduler: Any, request: Request) -> list[int]:
+    """Those that end the request's reasoning, if its grammar waits for that."""
+    manager = scheduler.structured_output_manager
+    if not request.use_structured_output:
+        return []
+    if not manager._get_constraint_bounds(request, ()).constraint_start:
+        return []
+    reasoning = scheduler.vllm_config.reasoning_config
+    # Some parsers name no such tokens. No token is -1, so then it never begins.
+    return (reasoning and reasoning.natural_reasoning_end_token_ids) or [-1]
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_ssd.drafter.penalties import BANNED
 from vllm_ssd.options import RATIO_SUPPORT
 from vllm_ssd_kernels.noise import gumbel_noise
 from vllm_ssd_kernels.noised_topk import TopK, noised_topk
@@ -30,6 +31,28 @@ class Samplings(NamedTuple):
     temperature: Tensor
     top_p: Tensor
     min_p: Tensor
+
+
+def edited(
+    logits: Tensor,
+    vocab_size: int,  # The target's, which may be larger than the draft's.
+    places: Tensor,
+    values: Tensor,
+    masked: Tensor,
+    masks: Tensor,
+) -> Tensor:
+    """In float32, after the `constraints.Edits` whose parts are the last arguments."""
+    missing = vocab_size - logits.shape[1]
+    logits = torch.nn.functional.pad(logits.float(), (0, missing), value=-BANNED)
+    (rows, tokens), (bias, scale, penalty) = places, values
+    biased = logits[rows, tokens] + bias
+    scaled = torch.where(biased > 0, biased / scale, biased * scale)
+    logits[rows, tokens] = (scaled - penalty).clamp(-BANNED, BANNED)
+    if len(masked):
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
+        is_banned = (masks[:, :, None] & bits).flatten(1)[:, :vocab_size] == 0
+        logits[masked] = logits[masked].masked_fill(is_banned, -BANNED)
+    return logits
 
 
 def coupled(

@@ -1,9 +1,11 @@
 """Runs the draft model on sequences, or on the nodes of trees."""
 
+import ctypes
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from vllm_ssd.compat.bare_model import BareModel  # isort: skip
 from vllm_ssd.compat.attention import (
@@ -31,6 +33,7 @@ class DraftEngine:
         self.wants_graphs = self.device.type == "cuda" and not load.engine_args.get(
             "enforce_eager"
         )
+        self._sleeps_in_vllm: bool = config.model_config.enable_sleep_mode
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.vocab_size: int = config.model_config.get_vocab_size()
@@ -64,6 +67,22 @@ class DraftEngine:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)
 
+    def sleep(self) -> None:
+        if self._sleeps_in_vllm:
+            self._model.sleep()
+        elif self.device.type == "cpu":
+            for cache in self._model.caches:
+                _release_pages(cache.untyped_storage())
+
+    def wake(self) -> None:
+        if self._sleeps_in_vllm:
+            self._model.wake_up()
+        for cache in self._model.caches:
+            cache.zero_()  # Padding reads the null block, which must hold no NaN.
+
+    def reload(self, model: str) -> None:
+        self._model.reload(model)
+
     def copy_slots(self, pairs: Tensor) -> Tensor:
         """`pairs` is [2, slots]: the sources, then the destinations."""
         for layer in self._model.layers.values():
@@ -76,6 +95,14 @@ class DraftEngine:
         # The draft's vocabulary may lack the target's padding rows.
         tokens = tokens.clamp(0, self.vocab_size - 1).int()
         return self._model.run(tokens, positions, slots, metadata)
+
+
+def _release_pages(storage: UntypedStorage) -> None:
+    """Its whole pages go back to the system, and read as zeros when next touched."""
+    first = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (storage.data_ptr() + storage.nbytes() - first) // mmap.PAGESIZE
+    pages = ctypes.c_void_p(first), ctypes.c_size_t(max(0, size) * mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
 
 
 @dataclass

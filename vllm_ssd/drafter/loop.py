@@ -3,24 +3,31 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vllm_ssd.drafter.constraints import Constrainer
 from vllm_ssd.drafter.roster import Roster
 from vllm_ssd.drafter.rows import Samplers, lay_out
 from vllm_ssd.link.channel import Listener
+from vllm_ssd.link.lifetime import beating
 from vllm_ssd.link.messages import (
     NAME,
     NEVER,
     NODE,
     SHORT_BACKLOG,
     Add,
+    Chore,
+    Done,
     Load,
     Message,
     Plan,
     Read,
+    Reload,
     Remove,
+    Sleep,
     Step,
 )
 from vllm_ssd.options import Options
@@ -33,6 +40,7 @@ if TYPE_CHECKING:
     from vllm_ssd.drafter.model import DraftModel
 
 _IDLE_BEAT_SECONDS = 0.5
+_CHORE_SECONDS = 300  # After this long, one counts as hung.
 _NO_NODES = np.zeros(0, dtype=np.int64)
 
 
@@ -40,7 +48,8 @@ class Drafter:
     def __init__(self, load: Load, model: "DraftModel", listener: Listener) -> None:
         self._model, self._listener = model, listener
         options, trees = Options.parse(load.options), load.num_slots
-        self.grower = Grower(model.limits, options)
+        self.grower = Grower(model.limits, options, load.reuse_prefixes)
+        self._constraints = Constrainer(load, self.grower.forest)
         self.roster = Roster(
             model.table,
             model.num_blocks,
@@ -58,12 +67,16 @@ class Drafter:
         self._own_cores = cores, threads = self._cores.current
         self._all_cores = cores | set(load.lent_cores), threads + load.lent_threads
         self._is_asked = self._prefill_is_due = self._has_news = False
+        self._is_asleep = False
 
     def run(self, beat: Callable[[], None]) -> None:
         busy = False
         while True:
             beat()
-            self.follow(self._listener.receive(0 if busy else _IDLE_BEAT_SECONDS))
+            messages = self._listener.receive(0 if busy else _IDLE_BEAT_SECONDS)
+            is_long = any(isinstance(one, Chore) for _, one in messages)
+            with beating(beat, _CHORE_SECONDS) if is_long else nullcontext():
+                self.follow(messages)
             busy = self.work()
 
     def work(self) -> bool:
@@ -80,7 +93,8 @@ class Drafter:
         fan_outs = self.grower.fan_outs(nodes) if self._steers else 0
         with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):
             draws = self._samplers.of(records, fan_outs)
-            tokens, probs, supports = self._model.read(rows, draws)
+            edits = self._constraints.edits(nodes)
+            tokens, probs, supports = self._model.read(rows, draws, edits)
         for tree, count in chunks.items():
             self.roster.advance(tree, count)
         if len(nodes):
@@ -98,21 +112,36 @@ class Drafter:
                     self._add(client, message)
                 case Remove(request):
                     tree = self.roster[client, request].tree
-                    self.grower.aim(tree, 0, 0, 0.0)
+                    self.grower.fell(tree)
+                    self._constraints.remove(tree)
                     self.roster.remove((client, request))
                 case Step():
                     self._step(client, message)
-        if messages:
+                case Chore():
+                    self._do_chore(message)
+                    self._listener.send(client, Done())
+        if messages and not self._is_asleep:
             self.roster.make_room()
             self.grower.appraise(list(self.roster.by_tree))
+
+    def _do_chore(self, chore: Chore) -> None:
+        self.roster.forget_kv()
+        self._is_asleep = isinstance(chore, Sleep)
+        if isinstance(chore, Reload):
+            self._model.engine.reload(chore.model)
+        elif self._is_asleep:
+            self._model.engine.sleep()
+        else:
+            self._model.engine.wake()
 
     def _add(self, client: bytes, message: Add) -> None:
         tree = self.roster.add(client, message).tree
         self._clients[tree] = list(self.seen).index(client)
         self._numbers[tree] = message.request
         self._samplers.set(tree, message.sampling)
-        self.grower.plant(tree, message.tokens)
-        self.grower.aim(tree, 0, self._width, message.gain)
+        self._constraints.add(tree, message.tokens, message.constraints)
+        self.grower.plant(tree, message.tokens, message.scope)
+        self.grower.aim(tree, 0, min(self._width, message.cap), message.gain)
 
     def _step(self, client: bytes, step: Step) -> None:
         grower, roster, texts = self.grower, self.roster, {}
@@ -125,8 +154,9 @@ class Drafter:
         if texts:
             self._keep(grower.commit(texts))
         for one in step.requests:
-            tree = roster[client, one.request].tree
-            grower.aim(tree, one.served, step.width, one.gain, one.least, one.keys)
+            request = roster[client, one.request]
+            width = min(step.width, request.cap)
+            grower.aim(request.tree, one.served, width, one.gain, one.least, one.keys)
         if not step.width:
             grower.gain[self._clients == list(self.seen).index(client)] = 0
         self._is_asked = any(one.served == WAITING for one in step.requests)
@@ -138,7 +168,8 @@ class Drafter:
     def _keep(self, passed: dict[int, list[int]]) -> None:
         """Move the KV of accepted nodes into their requests' blocks."""
         roster = self.roster
-        roster.make_room()
+        if not self._is_asleep:
+            roster.make_room()
         trees, positions, nodes = list[int](), list[int](), list[int]()
         for tree, path in passed.items():
             if path and roster.by_tree[tree].admitted:
@@ -167,6 +198,7 @@ class Drafter:
         # One chunk a round keeps prompts moving when there is never an idle moment.
         if not (len(behind) and (self._prefill_is_due or waiting)):
             ready = wanted & is_short & self._samplers.is_seeded
+            ready[self._constraints.unready()] = False
             if len(chosen := grower.choose(ready, self._model.max_nodes, waiting)):
                 return self._open(chosen)
         self._prefill_is_due = False
@@ -185,7 +217,8 @@ class Drafter:
             chosen, behind = chosen[fits], fits & (backlogs > 0)
             chunks = dict(np.column_stack((trees, backlogs))[behind].tolist())
         most = min(model.max_tokens - sum(chunks.values()), model.max_nodes)
-        return chunks, self.grower.open(chosen, (most - len(chosen)) * model.mixes_rows)
+        room = (most - len(chosen)) * model.mixes_rows
+        return chunks, self.grower.open(chosen, room, self._constraints.force)
 
     def _announce(self, records: np.ndarray, idle: bool) -> None:
         if idle and not self._has_news:

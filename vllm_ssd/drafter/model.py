@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm_ssd.drafter import draws, sizes
 from vllm_ssd.drafter.apart import Apart
 from vllm_ssd.drafter.blocks import BlockTable
+from vllm_ssd.drafter.constraints import NO_EDITS, Edits
 from vllm_ssd.drafter.engine import DraftEngine
 from vllm_ssd.drafter.graphs import Graphs
 from vllm_ssd.drafter.rows import Draws, Rows, pack
@@ -30,7 +31,7 @@ _MAX_NODES = 256  # In one pass.
 
 class DraftModel:
     def __init__(self, load: Load, engine: DraftEngine) -> None:
-        self._load, self._engine = load, engine
+        self._load, self.engine = load, engine
         self._options = Options.parse(load.options)
         self._depth, self.max_tokens = tree_depth(load.width), engine.max_tokens
         self.max_nodes = min(self.max_tokens, _MAX_NODES)
@@ -61,7 +62,7 @@ class DraftModel:
         self._table = torch.from_numpy(self.table.blocks).to(engine.device, copy=True)
 
     def describe(self) -> str:
-        gib, tokens = self._engine.kv_bytes / 2**30, (self.num_blocks - 1) * BLOCK_SIZE
+        gib, tokens = self.engine.kv_bytes / 2**30, (self.num_blocks - 1) * BLOCK_SIZE
         text = (
             f"{gib:.2f} GiB of KV cache ({tokens:,} tokens), for contexts of up to "
             f"{self.limits.max_len:,} tokens"
@@ -70,20 +71,23 @@ class DraftModel:
             return f"{text}, and its pass in CUDA graphs"
         return text if self.mixes_rows else f"{text}, and without tree attention"
 
-    def read(self, rows: Rows, drawn: Draws) -> tuple[np.ndarray, ...]:
+    def read(
+        self, rows: Rows, drawn: Draws, edits: Edits | None = None
+    ) -> tuple[np.ndarray, ...]:
         """For each node: its children's tokens, their probabilities, and the rest."""
         nodes, count = len(rows.depths), self._children
+        for tree in self.table.take_changed():
+            self._table[tree] = torch.from_numpy(self.table.blocks[tree])
         if self._apart:
-            hidden = self._apart.run(rows, self.table)
-            arrays = (torch.from_numpy(a.copy()).to(hidden.device) for a in drawn[:2])
-            found = self._head(drawn.cuts, hidden, *arrays)
+            found = self._head_alone(self._apart.run(rows, self.table), drawn, edits)
+        elif edits:  # Their sizes differ from pass to pass, so no graph can hold them.
+            hidden = self._graphs.run(self._body, (), self._inputs(rows, drawn)[:2])
+            found = self._head_alone(hidden, drawn, edits)
         else:
-            for tree in self.table.take_changed():
-                self._table[tree] = torch.from_numpy(self.table.blocks[tree])
             inputs = self._inputs(rows, drawn)
             found = self._graphs.run(self._pass, (drawn.cuts,), inputs)
         columns = found.cpu().numpy()[found.shape[0] - nodes :]
-        if not nodes and self._engine.device.type != "cpu":
+        if not nodes and self.engine.device.type != "cpu":
             torch.accelerator.synchronize()  # Or the pass would seem to take no time.
         tokens, probs = columns[:, :count], columns[:, count : 2 * count]
         return tokens.astype(np.int64), probs.astype(float), columns[:, 2 * count :]
@@ -94,7 +98,7 @@ class DraftModel:
         for start in range(0, len(nodes), most):
             part = pairs[:, start : start + most].copy()
             part = _padded(part, self._size(part.shape[1], _GRAPH_MOVES))
-            self._graphs.run(self._engine.copy_slots, (), [part])
+            self._graphs.run(self.engine.copy_slots, (), [part])
 
     def warm_up(self) -> float:
         """Run each kind of pass on the null block. Gives the slowest's seconds.
@@ -104,6 +108,8 @@ class DraftModel:
         for size in self._sizes[::-1] if self._pads else (self.max_nodes, 1):
             for cuts in (True, False):
                 self.dry_run(size, min(size, self.max_nodes), cuts)
+            if self._pads:
+                self.dry_run(size, min(size, self.max_nodes), edits=NO_EDITS)
         for size in reversed(_GRAPH_MOVES):
             self.keep(np.full(size, self._load.num_slots), np.zeros(size, np.int64))
         for size in (1, 2, self.max_tokens):  # A backend may have a kernel for each.
@@ -113,7 +119,12 @@ class DraftModel:
         return time.monotonic() - began
 
     def dry_run(
-        self, count: int, nodes: int, cuts: bool = False, context: int = 0
+        self,
+        count: int,
+        nodes: int,
+        cuts: bool = False,
+        context: int = 0,
+        edits: Edits | None = None,
     ) -> None:
         """A pass of tree 0 that keeps nothing. Its last rows are nodes."""
         zeros = np.zeros(count, dtype=np.int64)
@@ -121,7 +132,7 @@ class DraftModel:
         paths = np.full((nodes, self._depth), self._load.num_slots)
         rows = Rows(zeros, zeros, positions, zeros[nodes:], paths, zeros[:nodes])
         drawn = np.zeros((5, nodes), np.int64), np.full((3, nodes), 0.5, np.float32)
-        self.read(rows, Draws(*drawn, cuts and nodes > 0))
+        self.read(rows, Draws(*drawn, cuts and nodes > 0), edits)
 
     def _size(self, count: int, graph_sizes: Sequence[int]) -> int:
         if not self._pads:
@@ -142,26 +153,39 @@ class DraftModel:
         whole: Tensor,
         fractions: Tensor,
     ) -> Tensor:
+        return self._head(cuts, self._body(columns, own_slots), whole, fractions)
+
+    def _body(self, columns: Tensor, own_slots: Tensor) -> Tensor:
         tokens, positions, slots, shared_len, own_len, _, owners = columns[:, :-1]
         # A tree has a run of committed tokens and one of nodes, and padding has one.
         groups = min(len(tokens), 2 * len(self._table) + 1 + len(tokens) // GROUP_ROWS)
         runs = columns[5, : groups + 1], owners[:groups]
         layout = TreeLayout(*runs, self._table, shared_len, own_len, own_slots)
-        hidden = self._engine.run_trees(tokens, positions, slots, layout)
-        return self._head(cuts, hidden, whole, fractions)
+        return self.engine.run_trees(tokens, positions, slots, layout)
+
+    def _head_alone(self, hidden: Tensor, drawn: Draws, edits: Edits | None) -> Tensor:
+        whole, fractions, *tensors = (
+            torch.from_numpy(array.copy()).to(hidden.device)
+            for array in (*drawn[:2], *(edits or ()))
+        )
+        return self._head(drawn.cuts, hidden, whole, fractions, *tensors)
 
     def _head(
-        self, cuts: bool, hidden: Tensor, whole: Tensor, fractions: Tensor
+        self,
+        cuts: bool,
+        hidden: Tensor,
+        whole: Tensor,
+        fractions: Tensor,
+        *edits: Tensor,
     ) -> Tensor:
         """Draw children for as many of the last rows as have sampling parameters."""
         if not whole.shape[1]:
             return torch.zeros(0, 2 * self._children)
-        logits = self._engine.logits(hidden[-whole.shape[1] :])
-        inputs = (
-            logits[:, : self._load.vocab_size],
-            draws.Samplings(*whole, *fractions),
-            self._children,
-        )
+        logits = self.engine.logits(hidden[-whole.shape[1] :])
+        logits = logits[:, : self._load.vocab_size]
+        if edits:
+            logits = draws.edited(logits, self._load.vocab_size, *edits)
+        inputs = logits, draws.Samplings(*whole, *fractions), self._children
         if self._options.verify == "ratio":
             return draws.ratio(*inputs, self._options.saguaro_c)
         return draws.coupled(*inputs, cuts, self._load.use_fp64_gumbel)

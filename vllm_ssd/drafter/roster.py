@@ -22,6 +22,7 @@ class Request:
     tree: int
     tokens: list[int]
     scope: bytes
+    cap: int
     admitted: bool = False
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # Of its first full blocks.
@@ -54,7 +55,7 @@ class Roster:
 
     def add(self, client: bytes, message: Add) -> Request:
         name, tree = (client, message.request), self._unused.pop()
-        request = Request(name, tree, message.tokens, message.scope)
+        request = Request(name, tree, message.tokens, message.scope, message.cap)
         self._requests[name] = self.by_tree[tree] = request
         self.backlog[tree] = NEVER
         return request
@@ -65,6 +66,12 @@ class Roster:
         self.backlog[request.tree] = 0
         del self.by_tree[request.tree]
         self._unused.append(request.tree)
+
+    def forget_kv(self) -> None:
+        """Every block is out of date. `make_room` takes the requests up again."""
+        for request in self:
+            self._shed(request)
+        self.pool = BlockPool(self.pool.capacity + 1)
 
     def make_room(self) -> None:
         """Give every request that fits the blocks for the text before its root."""

@@ -1,11 +1,10 @@
 """How much the drafter holds and reads, which the pool's size and the pass share."""
 
 from vllm_ssd.link.messages import Load
-from vllm_ssd.options import Options
+from vllm_ssd.options import AUTO_BUDGET, Options
 from vllm_ssd.policy.grower import Limits, tree_depth
 
 BLOCK_SIZE = 16
-_AUTO_BUDGET = 32
 _NODES_A_REQUEST, _MAX_NODES = 256, 4096
 # A CPU's pass grows with each row, so a node must be likelier to repay it there.
 _CPU_LEAST_CHANCE, _GPU_LEAST_CHANCE = 0.01, 0.001
@@ -13,7 +12,7 @@ _CPU_LEAST_CHANCE, _GPU_LEAST_CHANCE = 0.01, 0.001
 
 def budget(load: Load) -> int:
     asked = Options.parse(load.options).budget
-    return _AUTO_BUDGET if asked == "auto" else asked
+    return AUTO_BUDGET if asked == "auto" else asked
 
 
 def node_count(load: Load) -> int:

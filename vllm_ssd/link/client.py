@@ -3,8 +3,9 @@
 import itertools
 import math
 import time
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,19 @@ from vllm_ssd.link.messages import (
     NODE,
     SUPPORT,
     Add,
+    Chore,
+    Done,
     Failed,
     Message,
     Plan,
     Progress,
     Read,
     Remove,
-    Sampling,
     Step,
 )
+from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection, Supervisor
-from vllm_ssd.policy.drafts import ROW, Node, TreeCopy
+from vllm_ssd.policy.drafts import Node, TreeCopy
 from vllm_ssd.policy.terms import WAITING, Terms, Timing
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
@@ -35,31 +38,14 @@ _POLL_SECONDS = 0.05  # A wait ends within this time of the drafter's death.
 _PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
 
 
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]
-    sampling: Sampling
-    scope: bytes = b""
-    started: bool = False  # Its first token is out, perhaps before a preemption.
-    branches: bool = False  # The target can verify a tree for it, and not just a chain.
-    # The rows being verified, without the root.
-    draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
-    tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
-    number: int = -1
-    backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
-    sent: int = 0  # Tokens that the drafter has been told.
-    added_at: int = 0  # The count of messages, with the one that added it.
-
-    @property
-    def served(self) -> list[int]:
-        return self.draft["token"].tolist()
-
-
 class DrafterClient:
     def __init__(self, supervisor: Supervisor, vocab_size: int, ratio: bool) -> None:
         self.counters = Counters()
         self.passes: list[Timing] = []  # Until they are taken.
         self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
+        self.on_connect: Callable[[], None] = lambda: None
+        # For each chore that is not done, what to call with its fault or with None.
+        self._chores = deque[Callable[[str | None], None]]()
         self._supervisor, self._vocab_size, self._ratio = supervisor, vocab_size, ratio
         self._requests: dict[int, Request] = {}  # By number.
         self._numbers = itertools.count()
@@ -72,7 +58,7 @@ class DrafterClient:
     @property
     def is_up(self) -> bool:
         """After a wait runs out, the drafter counts as down until it is heard from."""
-        return self._connection is not None and not self._stalled_at
+        return self._connection is not None and not (self._stalled_at or self._chores)
 
     @property
     def catch_up_tokens(self) -> int:
@@ -84,15 +70,34 @@ class DrafterClient:
         return not self.is_up or self._idle_after >= self._sent
 
     def add(self, request: Request, gain: float) -> None:
-        self.listen()
-        request.number = next(self._numbers)
-        self._requests[request.number] = request
-        self._introduce(request, gain)
+        """The drafter follows the request, unless that wants no drafts."""
+        if request.cap and request.number < 0:
+            self.listen()
+            request.number = next(self._numbers)
+            self._requests[request.number] = request
+            self._introduce(request, gain)
 
     def remove(self, request: Request) -> None:
-        del self._requests[request.number]
-        self._behind.discard(request.number)
-        self._send(Remove(request.number))
+        if self._requests.pop(request.number, None):
+            self._behind.discard(request.number)
+            self._send(Remove(request.number))
+            request.number = -1
+
+    def ask(
+        self, chore: Chore, on_end: Callable[[str | None], None] = lambda fault: None
+    ) -> None:
+        if self._connection:
+            self._chores.append(on_end)
+            self._send(chore)
+
+    def finish_chores(self) -> str | None:
+        """Gives the fault, if the drafter fails. Its supervisor has the deadline."""
+        connection = self._connection
+        if not (connection and self._chores):
+            return None
+        while self._chores and self._connection is connection:
+            self.listen(_POLL_SECONDS)
+        return connection.fault
 
     def step(
         self,
@@ -105,6 +110,8 @@ class DrafterClient:
     ) -> None:
         progress = []
         for request, gain, least in zip(requests, gains, least_chances, strict=True):
+            if request.number < 0:
+                continue
             new, request.sent = request.tokens[request.sent :], len(request.tokens)
             seed, count = request.sampling.seed or 0, len(request.draft)
             one = request.number, new, seed, WAITING if waiting else count, gain
@@ -138,6 +145,7 @@ class DrafterClient:
         self.listen()
         return asdict(self.counters) | {
             "draft_kv_usage": self._kv_usage,
+            "drafter_up": int(self.is_up),
             "restarts": self._supervisor.restarts,
             "drafter_pid": self._connection.pid if self._connection else None,
         }
@@ -176,8 +184,11 @@ class DrafterClient:
                 self._read_after = seen
                 self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
                 self.passes.append(Timing(rows, seconds, awaited))
+                self.counters.drafter_passes += 1
                 self.counters.drafter_tokens += rows
                 self.counters.drafter_round_seconds += seconds
+            case Done() if self._chores:
+                self._chores.popleft()(None)
             case Failed(error):
                 raise LinkError(error)
 
@@ -218,18 +229,21 @@ class DrafterClient:
     def _switch_to(self, connection: Connection | None) -> None:
         if self._connection:
             self._connection.channel.close()
+            while self._chores:
+                self._chores.popleft()(self._connection.fault or "the drafter ended")
         self._connection, self._behind = connection, set[int]()
         self._stalled_at = self._kv_usage = self._slowest_pass = 0.0
         self._read_after = self._idle_after = 0
         self.reading = set()
+        if connection:
+            self.on_connect()
         for request in self._requests.values():
             self._introduce(request, 0.0)
 
     def _introduce(self, request: Request, gain: float) -> None:
         request.sent = request.backlog = len(request.tokens)
         request.tree = TreeCopy(len(request.tokens) - 1)
-        self._send(
-            Add(request.number, request.tokens, request.sampling, request.scope, gain)
-        )
+        given = request.tokens, request.sampling, request.scope
+        self._send(Add(request.number, *given, gain, request.constraints, request.cap))
         request.added_at = self._sent
         self._behind.add(request.number)

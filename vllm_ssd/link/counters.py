@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MISS_CAUSES = ("not_predicted", "not_followed", "drafter_down")
+
 
 @dataclass
 class Counters:
@@ -20,3 +22,10 @@ class Counters:
     drafter_rounds: int = 0
     drafter_round_seconds: float = 0.0
     drafter_tokens: int = 0
+    drafter_passes: int = 0
+    # These count only steps with no prompt in them.
+    steps: int = 0
+    resting_steps: int = 0
+    verify_seconds: float = 0.0
+    step_seconds: float = 0.0
+    plain_seconds: float = 0.0

@@ -49,6 +49,9 @@ class Load(Message):
     # The target's cores, and its threads, which a pass may use while the target waits.
     lent_cores: tuple[int, ...] = ()
     lent_threads: int = 0
+    # For grammars: `get_tokenizer`'s arguments, and vLLM's `disable_*` switches.
+    tokenizer: dict[str, Any] = {}
+    grammar_switches: dict[str, bool] = {}
 
 
 class Sampling(Struct, frozen=True):
@@ -63,12 +66,42 @@ class Sampling(Struct, frozen=True):
         return bool(self.temperature and (self.top_k or self.top_p < 1 or self.min_p))
 
 
+class Grammar(Struct, frozen=True):
+    backend: str
+    kind: str
+    text: str
+    after: list[int]  # The tokens that end the reasoning, if the grammar waits for it.
+
+
+class Constraints(Struct, frozen=True):
+    """The request's options that change its logits, with vLLM's meanings."""
+
+    prompt_len: int
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    bias: dict[int, float] = {}
+    bad_words: list[list[int]] = []
+    min_tokens: int = 0
+    stops: list[int] = []
+    allowed: list[int] = []
+    grammar: Grammar | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether single tokens' logits change."""
+        counts = self.repetition != 1 or self.frequency or self.presence
+        return bool(counts or self.bias or self.bad_words or self.min_tokens)
+
+
 class Add(Message):
     request: int
     tokens: list[int]
     sampling: Sampling
-    scope: bytes = b""  # Requests share cached prefixes only if this is the same.
+    scope: bytes = b""  # Requests share prefixes and answers only if this is the same.
     gain: float = 1.0
+    constraints: Constraints | None = None
+    cap: int = NEVER  # The most draft tokens that it wants in a step.
 
 
 class Remove(Message):
@@ -93,6 +126,22 @@ class Step(Message):
     requests: list[Progress]
     width: int  # What vLLM now schedules: from 0 to K.
     terms: Terms
+
+
+class Chore(Message):
+    """It may take seconds, and the drafter loses its KV."""
+
+
+class Sleep(Chore):
+    """Free the device's memory, and make no passes until `Wake`."""
+
+
+class Wake(Chore):
+    pass
+
+
+class Reload(Chore):
+    model: str  # A checkpoint with the draft's own shapes.
 
 
 # From the drafter.
@@ -134,5 +183,9 @@ class Read(Message):
     awaited: bool = False  # The target stood still, and may have lent its cores.
 
 
-ToDrafter = Load | Add | Remove | Step
-ToWorker = Loading | Ready | Failed | Plan | Read
+class Done(Message):
+    """The answer to a `Chore`."""
+
+
+ToDrafter = Load | Add | Remove | Step | Sleep | Wake | Reload
+ToWorker = Loading | Ready | Failed | Plan | Read | Done

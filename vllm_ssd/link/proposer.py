@@ -1,20 +1,23 @@
 """The worker's half of the algorithm: outcomes in, drafts out."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from vllm_ssd.link.client import DrafterClient, Request
+from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
+from vllm_ssd.link.request import Request
 from vllm_ssd.options import Options
 from vllm_ssd.policy.drafts import Drafts, accepted_rows, text_to_match
 from vllm_ssd.policy.keys import key_step
 from vllm_ssd.policy.matches import TAIL, Found, Matches, tail_of
-from vllm_ssd.policy.rate import Trust
+from vllm_ssd.policy.rate import Rate, Trust
 from vllm_ssd.policy.rule import FixedRule, Rule, Setting
 from vllm_ssd.trace import Trace
+
+_SPEEDUP_MEMORY = 200  # In steps.
 
 
 class Verified(NamedTuple):
@@ -35,7 +38,10 @@ class Proposer:
         setting: Setting,
         matches: Matches,
         trace: Trace,
+        stages: int = 1,
     ) -> None:
+        # With pipeline stages, a running request is in only some of the rounds.
+        self._idle_rounds, self._round = 2 * stages, 0
         self.client, self._options, self._setting = client, options, setting
         self._matches, self._trace = matches, trace
         self._is_fixed = options.fallback != "auto"
@@ -52,17 +58,27 @@ class Proposer:
         self.rule = FixedRule(setting, waits) if self._is_fixed else Rule(setting)
         self._served_at, self._width, self._rows = time.monotonic(), setting.width, 0
         self._drafting: float | None = None  # Seconds, if the round is a fair sample.
+        self._plain, self._spent = (Rate(0.0, _SPEEDUP_MEMORY) for _ in range(2))
+
+    def stats(self) -> dict[str, Any]:
+        spent = self._spent.mean
+        speedup = self._plain.mean / spent if spent else None
+        return self.client.stats() | {
+            "width": self._width,
+            "estimated_speedup": speedup,
+        }
 
     def add(self, slot: int, request: Request) -> None:
         self.remove(slot)
         self.requests[slot] = request
-        self._matches.start(slot, request.tokens)
+        self._matches.start(slot, request.tokens, request.scope)
         self.rule.arrive()
         self.client.add(request, Trust().mean * bool(self._width))
 
     def remove(self, slot: int) -> None:
         if request := self.requests.pop(slot, None):
             self.client.remove(request)
+            self._matches.end(slot)
 
     def propose(
         self, batch: list[Verified], width: int, rows: int
@@ -71,9 +87,10 @@ class Proposer:
 
         `rows` are those of the step that has just ended, or 0 if it held a prompt.
         """
-        began = self._observe(batch, rows)
+        began, verifying = self._observe(batch, rows)
         slots = np.array([one.slot for one in batch], dtype=np.int64)
         requests = [self.requests[one.slot] for one in batch]
+        self._leave_idle_requests(requests)
         hits = self._move_roots(batch, requests)
         trust = np.array([request.tree.trust.mean for request in requests])
         self.rule.begin(len(batch), width)
@@ -99,6 +116,10 @@ class Proposer:
         if width:
             self._count(batch, hits, late.tolist())
         self._end_round(requests, gains.tolist(), width, began)
+        if verifying and batch:
+            tokens = 1 + sum(one.accepted for one in batch) / len(batch)
+            plain = tokens * float(self.rule.target(len(batch)))
+            self._count_step(verifying, verifying + self._served_at - began, plain)
         return drafts, served
 
     def rest(self, rows: int) -> None:
@@ -106,21 +127,49 @@ class Proposer:
         now, busy = self._busy_share()
         # The time between two calls is that of this step or of the one before.
         if rows and rows == self._rows:
-            self.rule.observe_step(rows, now - self._served_at, busy)
+            seconds = now - self._served_at
+            lost = self.rule.observe_step(rows, seconds, busy)
+            self._count_step(seconds, seconds, seconds - lost)
+            self.client.counters.resting_steps += 1
         if self._width:  # The drafter would go on growing trees that nobody looks at.
             self.client.step([], [], [], 0, self.rule.terms(waiting=False))
         self._served_at, self._rows, self._width, self._drafting = now, rows, 0, None
 
-    def _observe(self, batch: list[Verified], rows: int) -> float:
-        """Teach the rule what the last round cost and gained. Gives the time."""
+    def _observe(self, batch: list[Verified], rows: int) -> tuple[float, float]:
+        """Teach the rule what the last round cost and gained.
+
+        Gives the time, and the verification's seconds or 0 if they are not known.
+        """
         now, busy = self._busy_share()
-        if rows and not self._rows:
-            lost = self.rule.observe_step(rows, now - self._served_at, busy)
-            if self._drafting is not None and self._width:
-                accepted = [self._accepted_rows(one) for one in batch]
-                drafting = self._drafting + lost
-                self.rule.observe_round(accepted, rows, self._width, drafting)
-        return now
+        if not rows or self._rows:
+            return now, 0.0
+        lost = self.rule.observe_step(rows, now - self._served_at, busy)
+        if self._drafting is not None and self._width:
+            accepted = [self._accepted_rows(one) for one in batch]
+            self.rule.observe_round(accepted, rows, self._width, self._drafting + lost)
+        return now, now - self._served_at
+
+    def _count_step(self, verifying: float, whole: float, plain: float) -> None:
+        """`plain` is the time that plain decoding would take for the same tokens."""
+        counters = self.client.counters
+        counters.steps += 1
+        counters.verify_seconds += verifying
+        counters.step_seconds += whole
+        counters.plain_seconds += plain
+        self._plain.observe(plain)
+        self._spent.observe(whole)
+
+    def _leave_idle_requests(self, running: list[Request]) -> None:
+        """A streaming session that waits for its input keeps its slot in vLLM, but
+        gets no passes, nodes or KV from the drafter."""
+        self._round += 1
+        for request in running:
+            request.last_round = self._round
+            self.client.add(request, 0.0)
+        if len(self.requests) > len(running):
+            for request in self.requests.values():
+                if 0 < request.last_round <= self._round - self._idle_rounds:
+                    self.client.remove(request)
 
     def _accepted_rows(self, one: Verified) -> list[int]:
         draft = self.requests[one.slot].draft[: one.scheduled]
@@ -159,7 +208,10 @@ class Proposer:
     def _drafts(self, slots: np.ndarray, requests: list[Request], width: int) -> Drafts:
         options = self._options
         threshold = 0 if options.draft_threshold == "auto" else options.draft_threshold
-        walks = [one.tree.likeliest(width, one.branches, threshold) for one in requests]
+        walks = [
+            one.tree.likeliest(min(width, one.cap), one.branches, threshold)
+            for one in requests
+        ]
         tails = [
             tail_of(request.tokens[-TAIL:] + text_to_match(walk))
             for request, walk in zip(requests, walks, strict=True)
@@ -173,7 +225,7 @@ class Proposer:
             for walk in walks
         ]
         found = Found(*found[:2], found.chances * np.array(wanted)[:, None])
-        drafts = Drafts(walks, found, threshold)
+        drafts = Drafts(walks, found, threshold, [one.cap for one in requests])
         if options.verify == "ratio":
             pairs = zip(requests, walks, strict=True)
             drafts.paths = [request.tree.parents(walk) for request, walk in pairs]
@@ -211,7 +263,8 @@ class Proposer:
     def _count(self, batch: list[Verified], hits: list[bool], late: list[bool]) -> None:
         counters = self.client.counters
         for one, is_hit, is_late in zip(batch, hits, late, strict=True):
-            if not (request := self.requests[one.slot]).started:
+            request = self.requests[one.slot]
+            if not (request.started and request.cap):
                 continue
             counters.lookups += 1
             if is_hit:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,8 @@ class Supervisor:
     ) -> None:
         self.connection: Connection | None = None
         self.restarts = 0
+        self.may_start = threading.Event()
+        self.may_start.set()
         self._load, self._env, self._cores, self._command = load, env, cores, command
         self._load_seconds = _FIRST_LOAD_SECONDS
         self._first_start: Future[Connection] = Future()
@@ -78,6 +81,8 @@ class Supervisor:
     def _run(self) -> None:
         backoff = _MIN_BACKOFF
         while not self._closing.is_set():
+            if not self.may_start.wait(_TICK):
+                continue
             try:
                 fault, uptime = self._run_one_drafter()
             except Exception as error:
@@ -136,6 +141,8 @@ class Supervisor:
             for tick in range(int(self._load_seconds / _TICK)):
                 if self._closing.is_set():
                     raise LinkError("the engine is shutting down")
+                if not self.may_start.is_set():
+                    raise LinkError("the engine went to sleep")
                 code = process.poll()  # First, so that its last words are heard.
                 for message in channel.receive(_TICK):
                     match message:
@@ -149,7 +156,7 @@ class Supervisor:
                                 self._load_seconds = max(_MIN_RELOAD_SECONDS, allowed)
                             return Connection(process.pid, channel, message)
                 if code is not None:
-                    raise LinkError(f"it exited with code {code}")
+                    raise LinkError(_ending(code))
         except LinkError as error:
             cause = str(error)
         channel.close()
@@ -165,7 +172,14 @@ class Supervisor:
             if heartbeat.read(1 << 16):
                 last_beat = uptime
             if process.poll() is not None:
-                connection.fault = f"it exited with code {process.returncode}"
+                connection.fault = _ending(process.returncode)
             elif uptime - last_beat > limit:
                 connection.fault = f"it made no progress for {limit:.0f} s"
         return connection.fault or "", uptime
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"it exited with code {code}"
+    ending = f"it was ended by signal {-code} ({signal.strsignal(-code)})"
+    return ending + ", perhaps for lack of memory" * (-code == signal.SIGKILL)

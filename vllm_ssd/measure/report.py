@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from vllm_ssd.advice import advise
 from vllm_ssd.measure import results
 from vllm_ssd.measure.contenders import HARDWARE, OWN
 from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Case, Ratio, Run
@@ -50,6 +51,8 @@ def show(saved: Results) -> None:
         for timing in (DECODING, WITH_PROMPT):
             for ratio in results.ratios(runs, timing):
                 console.print(f"{timing.name}: {_describe(ratio)}")
+        for line in _estimates(best):
+            console.print(line)
         console.print()
     notes = (note for run in saved.runs for note in _notes(run, saved.runs))
     for note in dict.fromkeys(notes):
@@ -66,6 +69,15 @@ def _describe(ratio: Ratio) -> str:
     shares = {"device": ratio.per_device, "FLOP": ratio.per_flop}
     each = ", ".join(f"{n:.2f}x per {unit}" for unit, n in shares.items() if n)
     return f"{ratio.ours.label} is {ratio.speed:.2f}x {name} ({each})."
+
+
+def _estimates(best: list[Run]) -> Iterator[str]:
+    """What the engine's own log and metrics would have said."""
+    for run in best:
+        if speedup := run.median("estimated_speedup"):
+            yield f"{run.label} estimated its own decoding at {speedup:.2f}x plain."
+            if advice := advise({name: run.median(name) for name in run.repeats[0]}):
+                yield advice
 
 
 def _notes(run: Run, runs: list[Run]) -> Iterator[str]:

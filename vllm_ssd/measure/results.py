@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_ssd.advice import signs
 from vllm_ssd.measure.contenders import EQUAL, HARDWARE
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.options import METHOD
@@ -107,7 +108,8 @@ def figures(
     prompt_work = prompt_tokens * (machine.target_flops + machine.draft_flops)
     same = sum(a.tokens == plain[a.prompt] for a in answers) if plain else None
     speed = tokens / counters["seconds"]
-    return {
+    ours = Counter({k[4:]: n for k, n in counters.items() if k.startswith("ssd_")})
+    return signs(ours) | {
         "tokens": tokens,
         "tokens_per_second": speed,
         "tokens_per_second_per_device": speed / machine.devices,
@@ -125,8 +127,6 @@ def figures(
         "itl_ms_p99": _percentile(gaps, 99),
         "ms_per_token": _ratio(1000 * sum(gaps), decoded),
         "tokens_per_round": _ratio(decoded, len(gaps)),
-        "hit_rate": _ratio(counters["ssd_hits"], counters["ssd_lookups"]),
-        "late_share": _ratio(counters["ssd_late"], counters["ssd_hits"]),
         "answers": len(answers),
         "same_as_plain": same,
         "drafter_down": counters["ssd_misses_drafter_down"],

@@ -104,9 +104,16 @@ class Drafts:
     them are a draft too."""
 
     def __init__(
-        self, walks: Sequence[list[Row]], found: Found, threshold: float
+        self,
+        walks: Sequence[list[Row]],
+        found: Found,
+        threshold: float,
+        caps: Sequence[int] = (),
     ) -> None:
-        """`found` has what follows each `text_to_match`, with chance 0 if unwanted."""
+        """`found` has what follows each `text_to_match`, with chance 0 if unwanted.
+
+        `caps` may give each draft fewer rows than the width.
+        """
         # Under "ratio", each chain's `TreeCopy.parents`.
         self.paths: list[list[Node]] = []
         flat = np.array([row for walk in walks for row in walk], ROW)
@@ -118,7 +125,11 @@ class Drafts:
             self.rows[name][:, 1:] for name in ("token", "parent", "chance")
         )
         # The chance that a node must beat to join the draft: 0 while there is room.
-        self.last = self.rows["chance"][:, -1]
+        self.last = self.rows["chance"][:, -1].copy()
+        for request, cap in enumerate(caps):
+            if cap < found.tokens.shape[1]:
+                self.last[request] = self.rows["chance"][request, cap]
+                self.chances[request, cap:] = 0
         # [requests, 1 + width]: the chance of each node whose children might join.
         self.open = self.rows["chance"] * self.rows["is_open"]
         self.open[self.open <= self.last[:, None]] = 0

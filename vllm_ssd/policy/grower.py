@@ -1,5 +1,6 @@
 """Decides which nodes the drafter reads next, and gives their children chances."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from vllm_ssd.options import Options
 from vllm_ssd.policy import worth
 from vllm_ssd.policy.chances import Chances, Evidence, lead_with_matches, merge
-from vllm_ssd.policy.matches import Matches
+from vllm_ssd.policy.matches import Found, Matches
 from vllm_ssd.policy.shares import Shares
 from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
 from vllm_ssd.policy.tree import NONE, Forest
@@ -31,14 +32,16 @@ class Limits(NamedTuple):
 
 
 class Grower:
-    def __init__(self, limits: Limits, options: Options) -> None:
+    def __init__(
+        self, limits: Limits, options: Options, keeps_answers: bool = False
+    ) -> None:
         self._limits, self._options = limits, options
         self.terms = Terms(overlap=options.overlap is not False)
         self._by_shares = options.fan_out != "best_first"
         trees, depth = limits.trees, tree_depth(limits.width)
         children = children_listed(limits, options)
         self.forest = Forest(trees, limits.nodes, depth, children)
-        self._matches = Matches(trees, limits.vocab_size)
+        self._matches = Matches(limits.vocab_size, keeps_answers)
         self._chances = Chances(trees)
         self._shares = Shares(uniform=options.fan_out == "uniform")
         shape = self.forest.children.shape
@@ -50,10 +53,14 @@ class Grower:
         self._served_keys = np.zeros((trees, limits.width), dtype=np.uint64)
         self._caps = np.zeros((trees * self._by_shares, depth + 1), dtype=np.int64)
 
-    def plant(self, tree: int, text: list[int]) -> None:
+    def plant(self, tree: int, text: list[int], scope: bytes = b"") -> None:
         self.forest.plant(tree, text)
         self._chances.start(tree)
-        self._matches.start(tree, text)
+        self._matches.start(tree, text, scope)
+
+    def fell(self, tree: int) -> None:
+        self.aim(tree, 0, 0, 0.0)
+        self._matches.end(tree)
 
     def aim(
         self,
@@ -115,8 +122,16 @@ class Grower:
         order.sort()
         return best[order]
 
-    def open(self, chosen: np.ndarray, room: int) -> np.ndarray:
-        """Give indices to these children, and to up to `room` that follow matches."""
+    def open(
+        self,
+        chosen: np.ndarray,
+        room: int,
+        force: Callable[[np.ndarray, np.ndarray, Found], None] | None = None,
+    ) -> np.ndarray:
+        """Give indices to these children, and to up to `room` that follow matches.
+
+        `force` gets the children's parents, tokens and matches, and may change those.
+        """
         forest, limits = self.forest, self._limits
         parents, values = chosen // self._worth.shape[1], self._worth.take(chosen)
         self._worth.put(chosen, 0)
@@ -124,7 +139,9 @@ class Grower:
         tails = forest.tails(parents, firsts)
         found = self._matches.find(forest.tree[parents], tails, limits.width + 1)
         if not self._options.uses_matches:
-            found.lengths[:] = room = 0
+            found.lengths[:] = found.chances[:] = 0
+        if force:
+            force(parents, firsts, found)
         room = min(room, forest.free - len(parents))
         least = limits.least_chance * min(self.terms.wait_price, 1.0)
         counts = worth.run_lengths(

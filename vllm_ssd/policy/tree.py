@@ -97,6 +97,11 @@ class Forest:
         """[nodes, depth]: the indices from the root to each node itself, then NONE."""
         return _paths(self.nodes, nodes, self._depth)
 
+    def path_tokens(self, nodes: np.ndarray) -> np.ndarray:
+        """[nodes, depth - 1]: the tokens after the root down to each, then NONE."""
+        paths = self.paths(nodes)[:, 1:]
+        return np.where(paths == NONE, NONE, self.nodes["token"][paths])
+
     def tails(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """[parents, TAIL]: the end of each one's text, with one more token."""
         return _tails(self.nodes, self._tails, parents, tokens)

@@ -24,7 +24,7 @@ class Wish(NamedTuple):
 
     width: int
     batch: int  # The size that the width was chosen for.
-    rows: dict[str, int]  # By request, if the scheduler can give each its own.
+    rows: dict[str, int]  # By request, the draft tokens that are not filler.
 
     def width_for(self, batch: int) -> int:
         """Less if the load has jumped, so that the rows at most double."""

@@ -1,8 +1,10 @@
 """Linear layers on packed weights, which halves a decode step."""
 
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,7 @@ _MIN_ROWS = 4
 # only a handle, as a tensor input, which keeps cached graphs valid in a new process.
 _products: dict[int, Product] = {}
 _handles = itertools.count()
+_packed: "weakref.WeakKeyDictionary[Any, _PackedLinear]" = weakref.WeakKeyDictionary()
 
 
 def pack_models(target: Module | None, draft: Module | None) -> None:
@@ -53,9 +56,32 @@ def pack_linear_layers(
     """Repack each layer that vLLM left to `F.linear`, and free the original."""
     for layer in filter(has_cpu_product, layers):
         if product := pack(layer.weight):
-            set_cpu_product(layer, _PackedLinear(product, len(layer.weight)))
-            if not may_be_tied(layer):
-                layer.weight.data = layer.weight.new_empty(0)
+            _packed[layer] = _PackedLinear(product, layer.weight.shape, pack)
+            _use_packed(layer)
+
+
+@contextmanager
+def replacing_weights(model: Module) -> Iterator[None]:
+    """The block may write the model's weights, and those that it does are repacked."""
+    layers: list[Any] = [layer for layer in model.modules() if layer in _packed]
+    # After a reload has failed, vLLM leaves weights on the meta device until the next.
+    for layer in layers:
+        if not (may_be_tied(layer) or layer.weight.is_meta):
+            layer.weight.data = layer.weight.new_empty(_packed[layer].shape)
+            layer.weight.data[0, 0] = math.nan  # It stays if the layer gets no weights.
+    try:
+        yield
+    finally:
+        for layer in (layer for layer in layers if not layer.weight.is_meta):
+            if not layer.weight.data[0, 0].isnan():
+                _packed[layer].repack(layer.weight.data)
+            _use_packed(layer)
+
+
+def _use_packed(layer: Any) -> None:
+    set_cpu_product(layer, _packed[layer])
+    if not may_be_tied(layer):
+        layer.weight.data = layer.weight.new_empty(0)
 
 
 def pack_for_onednn(weight: Tensor) -> Product | None:
@@ -84,11 +110,18 @@ def _onednn_product(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _PackedLinear:
-    def __init__(self, product: Product, out_features: int) -> None:
+    def __init__(
+        self, product: Product, shape: torch.Size, pack: Callable[[Tensor], Any]
+    ) -> None:
         handle = next(_handles)
         _products[handle] = product
         weakref.finalize(self, _products.pop, handle)
-        self.handle, self.out_features = torch.tensor(handle), out_features
+        self.handle, self.out_features = torch.tensor(handle), shape[0]
+        self.shape, self._pack = shape, pack
+
+    def repack(self, weight: Tensor) -> None:
+        """The handle stays, since compiled graphs hold it."""
+        _products[int(self.handle)] = self._pack(weight)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.portable.linear(x, self.handle, bias, self.out_features)

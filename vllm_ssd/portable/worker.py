@@ -9,7 +9,7 @@ from vllm.config import CompilationMode
 
 from vllm_ssd.compat.cpu_worker import UncompiledCPUWorker
 from vllm_ssd.compat.host import cpu_quota
-from vllm_ssd.portable.linear import pack_models
+from vllm_ssd.portable.linear import pack_models, replacing_weights
 
 _DEFAULT_KV_BYTES = 2 << 30
 # Compiling needs one pass of any size; vLLM's profile run takes the largest.
@@ -46,6 +46,10 @@ class PortableWorker(UncompiledCPUWorker):
 
     def pack_weights(self) -> None:
         pack_models(*self.models())
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with replacing_weights(self.get_model()):
+            super().reload_weights(*args, **kwargs)
 
     def determine_available_memory(self) -> int:
         if self.compilation_config.mode != CompilationMode.NONE:

@@ -8,6 +8,7 @@ from vllm_ssd.compat.config import (
     SpeculativeMethod,
     cached_tokenizer_from_config,
     file_or_path_exists,
+    get_config,
     get_tokenizer,
     is_draft_head,
 )
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.ssd")
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}  # Transformers' names.
+_SHAPES = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("tie_word_embeddings", "quantization_config"),
+)
 _COUPLED = "the verifier samples as plain vLLM does and keeps the matching prefix"
 _OWN_VERIFIER = "speculator_options['verify'] chooses how drafts are verified"
 _ONE_DEVICE = "the drafter runs on one device"
@@ -91,6 +97,19 @@ def check_pair(spec: "SpeculativeConfig") -> None:
         raise ValueError(f'The method "ssd" cannot draft with {draft.model}: {reason}.')
     if has_tokenizers(target, draft):
         _check_tokenizers(target, draft)
+
+
+def why_not_a_replacement(draft: "ModelConfig", model: str) -> str | None:
+    """Only weights are replaced, so the checkpoint must have the draft's shapes."""
+    try:
+        config = get_config(model, draft.trust_remote_code).get_text_config()
+    except Exception as error:
+        return f"its config cannot be read ({error})"
+    for name in _SHAPES:
+        ours, theirs = (getattr(c, name, None) for c in (draft.hf_text_config, config))
+        if ours != theirs:
+            return f"its {name} is {theirs!r}, but the draft's is {ours!r}"
+    return None
 
 
 def has_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> bool:

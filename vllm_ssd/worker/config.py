@@ -72,11 +72,13 @@ class SSDConfig(MethodConfig):
         steers = _steers(self.spec_config, config.parallel_config, config.model_config)
         return ladder(self.num_speculative_tokens) if steers else None
 
+    def hears_the_worker(self, config: "VllmConfig") -> bool:
+        return _hears_the_worker(self.spec_config, config.parallel_config)
+
     def trims(self, config: "VllmConfig") -> bool:
         """Whether the scheduler can give each request rows of its own."""
-        return not config.scheduler_config.async_scheduling and _hears_the_worker(
-            self.spec_config, config.parallel_config
-        )
+        is_async = config.scheduler_config.async_scheduling
+        return not is_async and self.hears_the_worker(config)
 
 
 def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:

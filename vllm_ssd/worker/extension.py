@@ -1,4 +1,4 @@
-"""What SSD adds to vLLM's workers: `ssd_stats`, and a part in their warm-up."""
+"""What SSD adds to vLLM's workers: two calls, and a part in their warm-up and sleep."""
 
 from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
@@ -14,9 +14,11 @@ class SSDExtension:
     # Only a worker needs `compat`, so these methods import it themselves.
 
     def init_worker_extension(self) -> None:
+        from vllm_ssd.compat.sleep import pass_sleep_on
         from vllm_ssd.compat.warm_up import call_around_warm_up
 
         call_around_warm_up(self)
+        pass_sleep_on(self)
         if users := getattr(super(), "init_worker_extension", None):
             users()
 
@@ -32,6 +34,13 @@ class SSDExtension:
 
         speculator = speculator_of(self)
         return speculator.stats() if speculator else None
+
+    def ssd_load_draft(self, model: str) -> str | None:
+        """Gives the error, if there is one. To raise it could stop the engine."""
+        from vllm_ssd.compat.runner import speculator_of
+
+        speculator = speculator_of(self)
+        return speculator.load_draft(model) if speculator else None
 
 
 def attach(parallel_config: "ParallelConfig") -> None:

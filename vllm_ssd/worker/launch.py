@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode, LoadConfig, ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ssd import portable
-from vllm_ssd.compat.config import get_draft_load_config
+from vllm_ssd.compat.config import get_config, get_draft_load_config, rope_overrides
 from vllm_ssd.compat.host import cpu_quota, gpu_memory
 from vllm_ssd.link.messages import Load
 from vllm_ssd.options import Options
@@ -73,17 +73,28 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
     if placement.shares_gpu:
         assert placement.gpu is not None
         max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
+    target = config.model_config
     return Load(
         engine_args=_engine_args(config, placement),
         options=asdict(options),
         num_slots=config.scheduler_config.max_num_seqs,
         width=config.num_speculative_tokens,
         max_kv_bytes=max_kv_bytes,
-        vocab_size=config.model_config.get_vocab_size(),
-        use_fp64_gumbel=config.model_config.use_fp64_gumbel,
+        vocab_size=target.get_vocab_size(),
+        use_fp64_gumbel=target.use_fp64_gumbel,
         reuse_prefixes=bool(config.cache_config.enable_prefix_caching),
         lent_cores=placement.target_cores * options.borrow_cores,
         lent_threads=placement.target_threads * options.borrow_cores,
+        tokenizer={
+            "tokenizer_name": target.tokenizer,
+            "revision": target.tokenizer_revision,
+            "tokenizer_mode": target.tokenizer_mode,
+            "trust_remote_code": target.trust_remote_code,
+        },
+        grammar_switches={
+            name: getattr(config.structured_outputs_config, name)
+            for name in ("disable_any_whitespace", "disable_additional_properties")
+        },
     )
 
 
@@ -127,8 +138,25 @@ def draft_backend(gpu: int) -> str | None:
     return "TRITON_ATTN" if major == 10 else None
 
 
+def _safe_dtype(draft: ModelConfig, placement: Placement) -> torch.dtype:
+    """The target's, unless that is float16, in which other models can overflow."""
+    if draft.dtype != torch.float16 or draft.quantization:
+        return draft.dtype
+    saved = get_config(
+        draft.model, draft.trust_remote_code, draft.revision, draft.code_revision
+    )
+    if saved.dtype == torch.float16:
+        return torch.float16
+    gpu = placement.gpu
+    has_bfloat16 = gpu is None or current_platform.has_device_capability(80, gpu)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
 def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
     spec, loading = config.speculative_config, get_draft_load_config(config)
+    if loading.load_format == "dummy" and not spec.draft_load_config:
+        # A trainer sends the target's weights later, but never the draft's.
+        loading = LoadConfig(download_dir=loading.download_dir)
     draft = spec.draft_model_config
     eager = spec.enforce_eager
     if eager is None:
@@ -146,7 +174,8 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
         "kv_cache_dtype": spec.kv_cache_dtype,
         "moe_backend": spec.moe_backend,
         "attention_backend": spec.attention_backend and spec.attention_backend.name,
-        "dtype": str(draft.dtype).removeprefix("torch."),
+        "dtype": str(_safe_dtype(draft, placement)).removeprefix("torch."),
+        "hf_overrides": rope_overrides(spec) or None,
         "max_model_len": draft.max_model_len,
         "trust_remote_code": draft.trust_remote_code,
         "config_format": draft.config_format,
@@ -165,6 +194,7 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
         "max_num_seqs": tokens,  # Without tree attention, each node is a sequence.
     }
     if placement.gpu is not None:
+        args["enable_sleep_mode"] = config.model_config.enable_sleep_mode or None
         # vLLM wants this share to be free even when the cache's size is given, and a
         # drafter that restarts beside the target finds only what it had before.
         args["gpu_memory_utilization"] = (

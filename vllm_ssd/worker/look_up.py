@@ -13,11 +13,10 @@ from vllm_ssd.compat.runner import (
     async_tensor_h2d,
     gpu_sync_allowed,
 )
-from vllm_ssd.link.client import Request
-from vllm_ssd.link.messages import Sampling
 from vllm_ssd.link.proposer import Proposer, Verified
 from vllm_ssd.policy.shapes import chain_parents, shapes_of
 from vllm_ssd.worker.notes import Served
+from vllm_ssd.worker.requests import request_of
 
 
 class LookUp:
@@ -32,18 +31,8 @@ class LookUp:
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         # Preemption calls no hook, so the slot or the id may still be in use here.
         self.finish([self._ids.get(slot, ""), new.req_id])
-        params, tokens = new.sampling_params, list(map(int, new.prefill_token_ids))
-        sampling = Sampling(
-            float(params.temperature),
-            None if params.seed is None else int(params.seed),
-            int(params.top_k) if 0 < params.top_k < self._states.vocab_size else 0,
-            float(params.top_p),
-            float(params.min_p),
-        )
-        scope = getattr(new, "ssd_scope", b"")  # A warm-up request has none.
-        resumed = bool(len(tokens) > self._states.prompt_len.np[slot])
         self._slots[new.req_id], self._ids[slot] = slot, new.req_id
-        self.proposer.add(slot, Request(tokens, sampling, scope, resumed, branches))
+        self.proposer.add(slot, request_of(new, slot, self._states, branches))
 
     def finish(self, ids: Iterable[str]) -> None:
         for slot in (self._slots.pop(one) for one in ids if one in self._slots):

@@ -1,21 +1,18 @@
-"""SSD's counters on `/metrics` and in the log. See docs/metrics.md."""
+"""SSD's counters on `/metrics`. See docs/metrics.md."""
 
 import asyncio
-import logging
-import time
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from vllm import envs
 
 from vllm_ssd.compat import server
+from vllm_ssd.link.counters import MISS_CAUSES
 from vllm_ssd.options import METHOD
-
-logger = logging.getLogger("vllm.ssd")
 
 Stats = Mapping[str, Any]
 
@@ -33,9 +30,20 @@ _COUNTERS = {
     "drafter_round_seconds": "Time that the drafter spent in passes.",
     "drafter_tokens": "Tokens through the draft model, unused nodes included.",
     "restarts": "Times that the drafter was started again.",
+    "drafter_passes": "Passes of the draft model.",
+    "steps": "Steps of the target with no prompt in them.",
+    "resting_steps": "Those of the steps that had width 0.",
+    "verify_seconds": "Time of those steps in the target.",
+    "step_seconds": "Time of those steps with their look-ups and waits.",
+    "plain_seconds": "Estimated time of plain decoding for those steps' tokens.",
 }
-_METRIC_NAMES = {"late": "late_hits"}
-_MISS_CAUSES = ("not_predicted", "not_followed", "drafter_down")
+_GAUGES = {
+    "draft_kv_usage": "Share of the drafter's KV cache in use; 1 is all of it.",
+    "drafter_up": "1 while the drafter answers.",
+    "width": "The most draft tokens that a request may have in this step.",
+    "estimated_speedup": "Speed over plain decoding, estimated for the last 200 steps.",
+}
+_METRIC_NAMES = {"late": "late_hits", "draft_kv_usage": "draft_kv_cache_usage_perc"}
 # An engine answers between steps. In a longer one, a scrape gets the last figures.
 _SCRAPE_SECONDS = 1.0
 
@@ -92,53 +100,20 @@ class _Collector:
         if not self._stats:
             return
         labels = ["model_name", "engine"]
-        for key, text in _COUNTERS.items():
-            name = f"vllm:ssd_{_METRIC_NAMES.get(key, key)}"
-            counter = CounterMetricFamily(name, text, labels=labels)
+        for key, text in (_COUNTERS | _GAUGES).items():
+            kind = GaugeMetricFamily if key in _GAUGES else CounterMetricFamily
+            family = kind(
+                f"vllm:ssd_{_METRIC_NAMES.get(key, key)}", text, labels=labels
+            )
             for engine, stats in self._stats.items():
-                counter.add_metric(engine, stats[key])
-            yield counter
+                family.add_metric(
+                    engine, math.nan if stats[key] is None else stats[key]
+                )
+            yield family
         misses = CounterMetricFamily(
             "vllm:ssd_misses", "Look-ups that missed.", labels=[*labels, "cause"]
         )
-        usage = GaugeMetricFamily(
-            "vllm:ssd_draft_kv_cache_usage_perc",
-            "Share of the drafter's KV cache in use; 1 is all of it.",
-            labels=labels,
-        )
         for engine, stats in self._stats.items():
-            usage.add_metric(engine, stats["draft_kv_usage"])
-            for cause in _MISS_CAUSES:
+            for cause in MISS_CAUSES:
                 misses.add_metric([*engine, cause], stats[f"misses_{cause}"])
-        yield from (misses, usage)
-
-
-class PeriodicLog:
-    """One line at vLLM's own interval, while there are look-ups."""
-
-    def __init__(self) -> None:
-        self._interval = envs.VLLM_LOG_STATS_INTERVAL
-        self._due = time.monotonic() + self._interval
-        self._last: Stats = {}
-
-    def maybe_write(self, read_stats: Callable[[], Stats]) -> None:
-        if time.monotonic() < self._due:
-            return
-        stats, self._due = read_stats(), time.monotonic() + self._interval
-        keys = (*_COUNTERS, *(f"misses_{cause}" for cause in _MISS_CAUSES))
-        new = {key: stats[key] - self._last.get(key, 0) for key in keys}
-        self._last = stats
-        if new["lookups"]:
-            logger.info(
-                "SSD metrics: Look-ups: %d, Hit rate: %.1f%%, Late hits: %d, Misses: "
-                "%s, Waited: %.0f ms, Drafter round: %.1f ms, Draft KV usage: %.1f%%, "
-                "Restarts: %d",
-                new["lookups"],
-                100 * new["hits"] / new["lookups"],
-                new["late"],
-                ", ".join(f"{new[f'misses_{c}']} {c}" for c in _MISS_CAUSES),
-                1000 * new["wait_seconds"],
-                1000 * new["drafter_round_seconds"] / max(1, new["drafter_rounds"]),
-                100 * stats["draft_kv_usage"],
-                stats["restarts"],
-            )
+        yield misses

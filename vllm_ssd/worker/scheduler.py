@@ -12,6 +12,7 @@ from vllm_ssd.compat.scheduler import (
     ModelRunnerOutput,
     SchedulerOutput,
     feedback_in,
+    tokens_before_grammar,
     vllms_scheduler,
 )
 from vllm_ssd.policy.width import Wish
@@ -29,7 +30,9 @@ def scheduler_class(config: VllmConfig) -> type:
     base = spec.ssd_users_scheduler or vllms_scheduler(config)
     if isinstance(base, str):
         base = resolve_name(base)
-    ours: list[type] = [ScopesPrefixes]
+    ours: list[type] = [StampsRequests]
+    if spec.speculator_config.hears_the_worker(config):
+        ours.append(CountsDrafts)
     if spec.speculator_config.trims(config):
         ours.append(TrimsDrafts)
     if spec.speculator_config.draft_lengths(config):
@@ -40,10 +43,11 @@ def scheduler_class(config: VllmConfig) -> type:
     return type(base.__name__, (*ours, base), {"__module__": __name__})
 
 
-class ScopesPrefixes:
-    """Stamps each new request with the scope in which the drafter may reuse its text.
+class StampsRequests:
+    """Stamps each new request with what never reaches a worker otherwise.
 
-    A request's `cache_salt`, and resets of the prefix cache, never reach a worker.
+    One stamp is the scope in which its text may be reused, which follows `cache_salt`
+    and resets of the prefix cache. The other says when its grammar begins.
     """
 
     requests: dict[str, Any]
@@ -52,8 +56,13 @@ class ScopesPrefixes:
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:
-            scope = self._resets, self.requests[new.req_id].cache_salt
+            request = self.requests[new.req_id]
+            scope = self._resets, request.cache_salt
             new.ssd_scope = hashlib.blake2b(ascii(scope).encode()).digest()
+            # A preempted request is followed from its prompt on, as it was at first.
+            if not request.num_output_tokens:
+                request.ssd_grammar_after = tokens_before_grammar(self, request)
+            new.ssd_grammar_after = getattr(request, "ssd_grammar_after", [])
         return output
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
@@ -61,8 +70,9 @@ class ScopesPrefixes:
         return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
 
 
-class TrimsDrafts:
-    """Under synchronous scheduling, gives each request just the rows it was served."""
+class CountsDrafts:
+    """Notes the rows that each request was served, and leaves filler out of vLLM's own
+    counts."""
 
     requests: dict[str, Any]
 
@@ -70,10 +80,24 @@ class TrimsDrafts:
         self, step: SchedulerOutput, output: ModelRunnerOutput
     ) -> Any:
         rows = wish.rows if (wish := feedback_in(output)) else {}
+        counts = [0] * len(output.req_ids)
+        for index, sampled in enumerate(output.sampled_token_ids):
+            name = output.req_ids[index]
+            if draft := step.scheduled_spec_decode_tokens.get(name):
+                served = getattr(self.requests.get(name), "ssd_rows", 0)
+                # Filler that happens to be right is accepted, and so must count.
+                counts[index] = max(min(served, len(draft)), len(sampled) - 1)
+        output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
         for name in step.num_scheduled_tokens:
             if request := self.requests.get(name):
                 request.ssd_rows = rows.get(name, 0)
         return super().update_from_output(step, output)  # type: ignore[misc]
+
+
+class TrimsDrafts:
+    """Under synchronous scheduling, gives each request just the rows it was served."""
+
+    requests: dict[str, Any]
 
     def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
         trimmed = [

@@ -67,11 +67,7 @@ class Shape:
 
 def can_branch(params: SamplingParams) -> bool:
     """vLLM reads the draft as a chain to apply these."""
-    penalties = params.presence_penalty, params.frequency_penalty
     features = {
-        "penalties": any(penalties) or params.repetition_penalty != 1,
-        "bad_words": params.bad_words_token_ids,
-        "min_tokens": params.min_tokens,
         "structured outputs": params.structured_outputs,
         "a thinking_token_budget": params.thinking_token_budget is not None,
     }

@@ -23,14 +23,15 @@ from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.counters import Counters
 from vllm_ssd.link.proposer import Proposer
 from vllm_ssd.link.supervisor import Supervisor
-from vllm_ssd.options import Options
+from vllm_ssd.link.upkeep import Upkeep
+from vllm_ssd.options import AUTO_BUDGET, Options
 from vllm_ssd.policy.matches import Matches
 from vllm_ssd.policy.width import Wish
 from vllm_ssd.trace import Trace
 from vllm_ssd.worker import checks, launch, verifier
 from vllm_ssd.worker.cores import TargetCores
+from vllm_ssd.worker.log import PeriodicLog, say_choices
 from vllm_ssd.worker.look_up import LookUp
-from vllm_ssd.worker.metrics import PeriodicLog
 from vllm_ssd.worker.notes import Confidences, Distributions, Served
 from vllm_ssd.worker.placement import place
 from vllm_ssd.worker.shape import Shape, can_branch
@@ -81,8 +82,13 @@ class SSDSpeculator(BaseSpeculator):
             self._supervisor, load.vocab_size, options.verify == "ratio"
         )
         setting = launch.rule_setting(vllm_config, options, self._placement)
-        matches = Matches(load.num_slots, load.vocab_size)
-        proposer = Proposer(self._client, options, setting, matches, self._trace)
+        self._upkeep = Upkeep(self._client, self._supervisor)
+        matches = Matches(load.vocab_size, load.reuse_prefixes)
+        stages = vllm_config.parallel_config.pipeline_parallel_size
+        proposer = Proposer(
+            self._client, options, setting, matches, self._trace, stages
+        )
+        self._config, self._options, self._shares = vllm_config, options, setting.share
         self._link, self._log = LookUp(proposer, req_states, device), PeriodicLog()
         if self._placement.shares_gpu:
             logger.warning(
@@ -110,6 +116,8 @@ class SSDSpeculator(BaseSpeculator):
         with self._shape.checked(worker, self._states):
             yield
         self.reset_state()
+        if self._link:
+            self._say_choices()
 
     def capture(self) -> None:
         pass
@@ -191,7 +199,22 @@ class SSDSpeculator(BaseSpeculator):
     def stats(self) -> dict[str, Any] | None:
         own_gpu = self._placement.gpu is not None and not self._placement.shares_gpu
         placed = {"drafter_gpus": int(own_gpu)}
-        return self._client.stats() | placed if self._link else None
+        return self._link.proposer.stats() | placed if self._link else None
+
+    def sleep(self) -> None:
+        if self._link:
+            self._upkeep.sleep()
+
+    def wake_up(self) -> None:
+        if self._link:
+            self._upkeep.wake()
+
+    def load_draft(self, model: str) -> str | None:
+        """Gives the error, if there is one."""
+        if not self._link:
+            return None
+        draft = self._config.speculative_config.draft_model_config
+        return checks.why_not_a_replacement(draft, model) or self._upkeep.load(model)
 
     def reset_state(self) -> None:
         """vLLM's warm-up requests are over, and do not count."""
@@ -207,6 +230,22 @@ class SSDSpeculator(BaseSpeculator):
         if self._shape.trees:
             self._shape.trees.release()
         super().shutdown()
+
+    def _say_choices(self) -> None:
+        options, spec = self._options, self._config.speculative_config
+        steers = spec.speculator_config.draft_lengths(self._config)
+        is_priced = self._shares and options.fallback == "auto"
+        self._client.listen()
+        chosen = {
+            "draft_device": str(self._placement),
+            "shape": "tree" if self._shape.trees else "chain",
+            "overlap": "where it pays" if is_priced else "always",
+            "budget": f"up to {AUTO_BUDGET} nodes",
+            "fallback": "waits and rows as they pay" if steers else "waits as they pay",
+            "draft_threshold": "none",
+            "timeout_ms": f"{1000 * self._client.patience(self._width):.0f} at first",
+        }
+        say_choices(options, self._width, chosen)
 
     def _shapes(self, trees: Trees, served: Served | None, batch: InputBatch) -> Tensor:
         if self._link and served:
@@ -226,12 +265,12 @@ class SSDSpeculator(BaseSpeculator):
     def _begin_step(self, batch: InputBatch, served: Served | None) -> None:
         assert self._link
         rows = {}
-        if served and self._trims:
+        if served:
             pairs = zip(served.rows.tolist(), served.counts.tolist(), strict=True)
             rows = {batch.req_ids[row]: count for row, count in pairs}
         width = self._link.proposer.rule.width(batch.num_reqs)
         self._wish = Wish(width, batch.num_reqs, rows)
-        self._log.maybe_write(self._client.stats)
+        self._log.maybe_write(self._link.proposer.stats)
         self._trace.begin("verify", requests=batch.num_reqs)
         self._verifying = True
 

@@ -122,6 +122,10 @@ class Trees:
         shapes = self.shapes[slots, indices, :PATH].int()
         return shapes[:, PARENT], shapes[:, DEPTH]
 
+    def paths(self, slots: Tensor, indices: Tensor) -> Tensor:
+        """[rows, K]: the rows after the root down to each of these, and then 0."""
+        return self.shapes[slots, indices, PATH + 1 :]
+
     def keep_accepted(self) -> None:
         """Each rank finds the paths from the committed tokens, since with batch-sharded
         sampling its verifier has seen only some of the requests."""

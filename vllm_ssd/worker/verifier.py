@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
+from vllm_ssd.compat.paths import along_paths
 from vllm_ssd.compat.runner import InputBatch
 from vllm_ssd.compat.sampler import RejectionSampler, Rows, SamplingVerifier
 from vllm_ssd.options import METHOD, Options
@@ -19,9 +20,11 @@ class CoupledVerifier(SamplingVerifier):
     trees: Trees | None = None
 
     def __call__(self, logits: Tensor, batch: InputBatch, *args: Any) -> Any:
-        if self.trees:
-            self.trees.restore_positions()
-        return super().__call__(logits, batch, *args)
+        if not self.trees:
+            return super().__call__(logits, batch, *args)
+        self.trees.restore_positions()
+        with along_paths(self.sampler, self.trees.paths):
+            return super().__call__(logits, batch, *args)
 
     def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         return (

@@ -1,0 +1,31 @@
+"""What the worker knows of one request, and how much of it the drafter knows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vllm_ssd.link.messages import Constraints, Sampling
+from vllm_ssd.policy.drafts import ROW, TreeCopy
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]
+    sampling: Sampling
+    scope: bytes = b""
+    started: bool = False  # Its first token is out, perhaps before a preemption.
+    branches: bool = False  # The target can verify a tree for it, and not just a chain.
+    constraints: Constraints | None = None
+    cap: int = 2**31 - 1  # The most draft tokens that it wants in a step.
+    # The rows being verified, without the root.
+    draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
+    tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
+    number: int = -1  # The drafter's name for it, or -1 if it has none.
+    backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
+    sent: int = 0  # Tokens that the drafter has been told.
+    added_at: int = 0  # The count of messages, with the one that added it.
+    last_round: int = 0  # The last that it was in, or 0 before its first.
+
+    @property
+    def served(self) -> list[int]:
+        return self.draft["token"].tolist()
