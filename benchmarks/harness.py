@@ -38,7 +38,14 @@ def code_edits(folder: Path, each: int) -> list[str]:
     return [_EDIT.format(**json.loads(line)) for line in lines[:each]]
 
 
-SETS = {"mixed": mixed_set, "edits": code_edits}
+def to_summarise(folder: Path, each: int) -> list[str]:
+    chats = prompts.load(folder / "gsm8k.jsonl")[:each]
+    return [
+        f"Summarise this problem as JSON.\n\n{chat[0]['content']}" for chat in chats
+    ]
+
+
+SETS = {"mixed": mixed_set, "edits": code_edits, "json": to_summarise}
 
 
 def ssd(base: dict[str, Any] | None = None, k: int = 0, **options: Any) -> list[str]:

@@ -36,9 +36,6 @@ def main() -> None:
     sys.path.insert(0, str(args.sdist))
     suite: Any = importlib.import_module("tests.v1.e2e.general.test_async_scheduling")
     run_tests = suite.run_tests
-    if args.shape == "tree":
-        # The suite gives every request min_tokens, and such a request gets a chain.
-        del suite.default_params["min_tokens"]
 
     def run_with_ssd(
         patch: Any, model: str, configs: list[tuple], params: list

@@ -25,6 +25,7 @@ def configure(model, spec, **args):
     ("change", "message"),
     [
         ({"speculator_options": {"budget": 0}}, "'budget'.*1 to 256"),
+        ({"budget": 16}, 'one level down: "speculator_options": {"budget": 16}'),
         ({"model": None}, "needs a draft"),
         ({"model": "ngram"}, "'ngram' is a method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method='block'"),

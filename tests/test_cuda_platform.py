@@ -186,6 +186,18 @@ def test_eager_mode(serve):
     assert engine.graphs[0] == "NONE" and not engine.drafter.compiled
 
 
+def test_a_trainers_engine_gives_the_draft_real_weights(serve):
+    (engine,) = serve("--load-format dummy")
+    assert engine.load.engine_args["load_format"] == "auto"
+    (engine,) = serve(spec={"draft_load_config": {"load_format": "dummy"}})
+    assert engine.load.engine_args["load_format"] == "dummy"
+
+
+def test_a_bfloat16_draft_does_not_follow_its_target_into_float16(serve):
+    (engine,) = serve("--dtype float16")
+    assert engine.load.engine_args["dtype"] == "bfloat16"
+
+
 def test_the_drafts_own_keys_reach_its_engine(serve):
     spec = {
         "quantization": "fp8",

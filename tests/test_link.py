@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -156,6 +157,18 @@ def test_restarts_back_off(start, monkeypatch):
     watcher.connection.fault = "test"
     wait_for(lambda: len(delays) >= 3, 30)
     assert delays[:3] == [0.5, 1, 2]
+
+
+def test_the_warning_says_how_the_drafter_ended(start, monkeypatch):
+    watcher, causes = start("mute"), []
+    pid = watcher.wait_until_started().pid
+    monkeypatch.setattr(
+        supervisor.logger, "warning", lambda _, s, why: causes.append(why)
+    )
+    watcher._command = sys.executable, "-c", "raise SystemExit(3)"
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: len(causes) >= 2, 30)
+    assert "signal 9 (Killed)" in causes[0] and "exited with code 3" in causes[1]
 
 
 def test_closing_ends_the_drafter(start):

@@ -64,6 +64,14 @@ def test_figures():
     assert ours["hit_rate"] == 0.75 and ours["same_as_plain"] is None
 
 
+def test_ssd_gives_its_own_estimate_and_advice(capsys):
+    counted = {"ssd_steps": 99, "ssd_plain_seconds": 9, "ssd_step_seconds": 10}
+    counted["ssd_wait_seconds"] = 4
+    said = shown(capsys, timed("plain", 9), timed("ssd", 10, counters=counted))
+    assert "ssd estimated its own decoding at 0.90x plain." in said
+    assert "SSD is not paying: the target spends its gain waiting" in said
+
+
 def test_stock_is_the_best_of_vllms_methods_for_each_timing(capsys):
     said = shown(
         capsys,

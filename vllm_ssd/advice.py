@@ -23,7 +23,7 @@ def signs(grown: Mapping[str, float]) -> dict[str, float | None]:
         "behind_share": ratio("misses_not_followed", "lookups"),
         "hit_rate": ratio("hits", "lookups"),
         "late_share": ratio("late", "hits"),
-        "accepted_share": ratio("accepted_tokens", "drafted_tokens"),
+        "accepted_per_draft": ratio("accepted_tokens", "drafts"),
     }
 
 
@@ -52,7 +52,7 @@ def _why_not(found: Signs) -> str:
             "the drafter is still reading prompts, or has no room for the requests. "
             "Lower max_num_seqs, or give it hardware of its own with 'draft_device'."
         )
-    if found.get("accepted_share") is not None and not exceeds("accepted_share", 0.2):
+    if (accepted := found.get("accepted_per_draft")) is not None and accepted < 0.4:
         return "the target rejects most drafts. Choose a draft that suits this text."
     if exceeds("wait_share", 0.2):
         return (

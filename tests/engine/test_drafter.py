@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from support.bench import MAX_LEN, SLOTS, Bench, K, Loaded
-from support.engines import REAL_CLOCK, Host
+from support.engines import REAL_CLOCK, Host, wait_for
 from support.models import VOCAB
 
 from vllm_ssd.drafter.draws import SHARPNESS
-from vllm_ssd.link.messages import NEVER, Sampling
+from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling
 from vllm_ssd.link.proposer import Verified
 from vllm_ssd.link.request import Request
 
@@ -206,8 +206,8 @@ def copy_a_text(loaded, staged):
     bench = Bench(loaded, staged=staged)
     read = bench.model.read
 
-    def read_a_cycle(rows, draws):
-        tokens, probs, rest = read(rows, draws)
+    def read_a_cycle(rows, draws, edits):
+        tokens, probs, rest = read(rows, draws, edits)
         tokens[:, 0] = (rows.tokens[len(rows.slots) :] + 1) % 30
         return tokens, probs, rest
 
@@ -229,17 +229,56 @@ def test_a_copy_takes_fewer_passes_with_matches(host):
     assert 2 * host.run(copy_a_text, True) < host.run(copy_a_text, False)
 
 
+def spell_a_key(loaded, forces):
+    """Gives the passes for a text that its grammar leaves no choice in."""
+    from transformers import AutoTokenizer
+
+    words = " one two three four five six seven eight nine ten" * 2
+    path = loaded.load.engine_args["model"]
+    given = Constraints(3, grammar=Grammar("xgrammar", "REGEX", words + "[a-z]*", []))
+    bench, answer = (
+        Bench(loaded, budget=8),
+        AutoTokenizer.from_pretrained(path).encode(words),
+    )
+    constrainer = bench.drafter._constraints
+    constrainer.force = constrainer.force if forces else None
+    bench.proposer.add(
+        0, Request([1, 2, 3], Sampling(0.0, 0), started=True, constraints=given)
+    )
+    bench.work(1)
+    wait_for(lambda: not constrainer.unready(), 120)
+    # Each token is favoured over its own beginnings, as a trained model's would be.
+    constrainer.add(
+        0,
+        bench.drafter.roster.by_tree[0].tokens,
+        Constraints(3, bias=dict.fromkeys(answer, 100.0)),
+    )
+    before = bench.passes
+    for start in range(0, 15, K + 1):
+        new = answer[max(0, start - K) : start + 1]
+        bench.proposer.propose([Verified(0, new, len(new) - 1, K, 0)], K, 1)
+        assert bench.proposer.requests[0].served == answer[start + 1 : start + 1 + K]
+        assert_nothing_leaks(bench)
+    return bench.passes - before
+
+
+def test_a_token_that_a_grammar_forces_needs_no_pass(host):
+    if host.setup != "graphs":
+        pytest.skip("one setup shows it")
+    assert 2 * host.run(spell_a_key, True) <= host.run(spell_a_key, False)
+
+
 def runs_along_matches(loaded):
     """Gives how many nodes were read in one pass with their parents."""
     rng, bench, shared = random.Random(0), Bench(loaded, staged=True, budget=8), []
     read = bench.model.read
 
-    def read_and_count(rows, draws):
+    def read_and_count(rows, draws, edits):
         nodes = rows.paths[np.arange(len(rows.depths)), rows.depths]
         shared.extend(
             set(nodes) & set(bench.drafter.grower.forest.nodes["parent"][nodes])
         )
-        return read(rows, draws)
+        return read(rows, draws, edits)
 
     bench.model.read = read_and_count
     for token in range(50, 56):
@@ -313,4 +352,4 @@ def test_every_graph_is_captured_at_start_up_the_largest_first(host):
     if host.setup != "graphs":
         pytest.skip("it has no graphs")
     rows, later = host.run(captures)
-    assert rows == [40, 40, 32, 32, 8, 8] and later == 0
+    assert rows == [40] * 3 + [32] * 3 + [8] * 3 and later == 0

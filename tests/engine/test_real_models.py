@@ -1,6 +1,9 @@
 """SmolLM2-360M with the 135M as its draft, against the same engine with no drafts."""
 
+import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 from support import pace
@@ -179,10 +182,38 @@ class TestServed:
         (sample,) = server.samples("vllm:ssd_draft_kv_cache_usage_perc")
         assert sample.labels == {"model_name": TARGET, "engine": "0"}
         log = server.log.read_text()
-        assert "SSD metrics: Look-ups" in log
+        assert re.search(r"SSD metrics: Look-ups.*Drafter: up, Width: \d.*up: \d", log)
+        assert re.search("'auto' chose draft_device: .*; shape: tree; overlap", log)
+        assert server.total("vllm:ssd_drafter_up") == 1
+        verifying = server.total("vllm:ssd_verify_seconds_total")
+        assert 0 < verifying < server.total("vllm:ssd_step_seconds_total")
         assert log.count("on the portable platform") == (
             "TRITON_INTERPRET" in os.environ
         )
+
+    def test_the_dashboards_metrics_are_all_scraped(self, server):
+        path = Path(__file__).parents[2] / "deploy" / "grafana.json"
+        board = json.loads(path.read_text())
+        queries = [one["expr"] for panel in board["panels"] for one in panel["targets"]]
+        for query in [*queries, board["templating"]["list"][1]["query"]]:
+            names = re.findall(r"vllm:\w+", query)
+            labels = {"model_name", *re.findall(r"by \((\w+)\)", query)}
+            assert names, query
+            for name in names:
+                assert any(labels <= s.labels.keys() for s in server.samples(name)), (
+                    name
+                )
+
+    @pytest.mark.parametrize(("cap", "drafts"), [(0, False), ("lots", True)])
+    def test_a_requests_own_cap(self, server, cap, drafts):
+        before = server.total("vllm:ssd_drafts_total")
+        server.client.completions.create(
+            model=TARGET, prompt=PROMPTS[1], extra_body={"vllm_xargs": {"ssd": cap}}
+        )
+        assert (server.total("vllm:ssd_drafts_total") > before) == drafts
+        assert (
+            "ignores a request's {'ssd': 'lots'}" in server.log.read_text()
+        ) == drafts
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +229,35 @@ def test_a_model_accepts_its_own_drafts(self_drafting, sampling):
         self_drafting.tokens(PROMPTS, SAMPLING[sampling] | {"max_tokens": 40})
     assert grown["drafted_tokens"] > 70
     assert grown["acceptance"] >= 0.98
+
+
+def _under_a_schema():
+    from vllm.sampling_params import StructuredOutputsParams
+
+    keys = "the_customers_full_postal_address", "whether_the_invoice_has_been_paid"
+    schema = {"type": "object", "required": list(keys), "additionalProperties": False}
+    schema["properties"] = {key: {"type": "boolean"} for key in keys}
+    return {
+        "structured_outputs": StructuredOutputsParams(json=schema),
+        "ignore_eos": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params"),
+    [
+        ("no " * 12, {"repetition_penalty": 1.5}),
+        ("1, 2, 3, 4,", {"logit_bias": {216: -100}}),  # That is the space.
+        ("Here is some JSON:", None),
+    ],
+    ids=["a penalty", "a bias", "a grammar"],
+)
+def test_a_model_accepts_its_own_drafts_under(self_drafting, prompt, params):
+    """`test_agents.py` has the other options, and compares the tokens with plain's."""
+
+    def run():
+        with self_drafting.counting() as grown:
+            self_drafting.tokens([prompt], (params or _under_a_schema()))
+        return grown["accepted_tokens"] > 15 and grown
+
+    assert wait_for(run, 120)["acceptance"] >= 0.95

@@ -39,7 +39,8 @@ class Follower:
             # The target kept to another grammar than this, or the grammar is over.
             self._is_lost = not self._go(automaton, new)
             self._at, self._path = len(self._text), []
-        return automaton.mask() if self._go(automaton, path) else None
+        is_allowed = not self._is_lost and self._go(automaton, path)
+        return automaton.mask() if is_allowed else None
 
     def forced(self, path: list[int], most: int) -> list[int]:
         """The tokens of the text that must follow the path, each as long as may be."""

@@ -34,6 +34,8 @@ class TimedEngine:
         self._config = self._llm.llm_engine.vllm_config
         self._is_ssd = bool(spec and spec.get("method") == METHOD)
         self._ids = count()
+        self._repeats: dict[tuple[int, ...], Iterator[int]] = defaultdict(count)
+        self.sampling: dict[str, Any] = {}  # Further parameters of every request.
         self._workers: list[psutil.Process] = []
         if current_platform.is_cpu():
             pids = self._llm.collective_rpc(lambda worker: os.getpid())
@@ -92,9 +94,13 @@ class TimedEngine:
                     max_tokens=max_tokens,
                     ignore_eos=ignore_eos,
                     output_kind=RequestOutputKind.DELTA,
+                    **self.sampling,
                 )
                 running[name] = time.perf_counter(), Answer(seed, [], [])
-                (request,) = engine.renderer.render_cmpl([{"prompt_token_ids": tokens}])
+                # If the user turns prefix caching on, no repeat may replay another.
+                salt = str(next(self._repeats[tuple(tokens)]))
+                prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
+                (request,) = engine.renderer.render_cmpl([prompt])
                 engine.add_request(name, request, params)
             decoding = all(answer.tokens for _, answer in running.values())
             outputs = engine.step()

@@ -16,6 +16,7 @@ from vllm_ssd.measure.prompts import PromptSet
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.results import Run, figures
 
+ENGINE = "vllm_ssd.measure.engine:TimedEngine"
 _WARM_UP_TOKENS = 16
 
 
@@ -122,8 +123,7 @@ class Race:
             "max_model_len": -(-(longest + settings.max_tokens) // 256) * 256,
             "max_num_seqs": max(settings.concurrencies),
         } | settings.engine_args
-        factory = "vllm_ssd.measure.engine:TimedEngine"
-        return Remote(factory, settings.model, contender.config, args, env=settings.env)
+        return Remote(ENGINE, settings.model, contender.config, args, env=settings.env)
 
     def _warm_up(self, remote: Remote) -> Machine:
         settings = self._settings

@@ -1,5 +1,6 @@
 """The width that the scheduler gives a whole batch, which is chosen steps ahead."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Wish(NamedTuple):
     width: int
     batch: int  # The size that the width was chosen for.
     rows: dict[str, int]  # By request, the draft tokens that are not filler.
+    parents: Mapping[str, list[int]] = {}  # Of those rows, for trees under a grammar.
 
     def width_for(self, batch: int) -> int:
         """Less if the load has jumped, so that the rows at most double."""

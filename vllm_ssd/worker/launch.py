@@ -87,7 +87,8 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
         lent_threads=placement.target_threads * options.borrow_cores,
         tokenizer={
             "tokenizer_name": target.tokenizer,
-            "revision": target.tokenizer_revision,
+            # It may be the Hub's subclass of str, which msgspec does not encode.
+            "revision": target.tokenizer_revision and str(target.tokenizer_revision),
             "tokenizer_mode": target.tokenizer_mode,
             "trust_remote_code": target.trust_remote_code,
         },

@@ -70,6 +70,13 @@ class LookUp:
         parents[rows, : len(chain)] = np.where(is_served, drafts.parents, chain)
         return async_tensor_h2d(shapes_of(parents), device=self._device)
 
+    def parents_under_grammars(self) -> dict[str, list[int]]:
+        return {
+            self._ids[slot]: one.draft["parent"].tolist()
+            for slot, one in self.proposer.requests.items()
+            if one.branches and one.constraints and one.constraints.grammar
+        }
+
     def _verified(
         self, batch: InputBatch, num_sampled: Tensor, seeds: Tensor
     ) -> dict[int, Verified]:

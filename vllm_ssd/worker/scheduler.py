@@ -16,6 +16,7 @@ from vllm_ssd.compat.scheduler import (
     vllms_scheduler,
 )
 from vllm_ssd.policy.width import Wish
+from vllm_ssd.worker.tree_masks import MasksTrees
 
 _FIRST_BATCH = 8  # Until the worker has spoken, K is taken to suit this many requests.
 
@@ -35,6 +36,7 @@ def scheduler_class(config: VllmConfig) -> type:
         ours.append(CountsDrafts)
     if spec.speculator_config.trims(config):
         ours.append(TrimsDrafts)
+    ours.append(MasksTrees)
     if spec.speculator_config.draft_lengths(config):
         ours.append(SteersWidth)
     in_one_thread = config.parallel_config.distributed_executor_backend == "uni"

@@ -68,7 +68,6 @@ class Shape:
 def can_branch(params: SamplingParams) -> bool:
     """vLLM reads the draft as a chain to apply these."""
     features = {
-        "structured outputs": params.structured_outputs,
         "a thinking_token_budget": params.thinking_token_budget is not None,
     }
     if reason := _first(features):

@@ -264,12 +264,14 @@ class SSDSpeculator(BaseSpeculator):
 
     def _begin_step(self, batch: InputBatch, served: Served | None) -> None:
         assert self._link
-        rows = {}
+        rows, parents = {}, {}
         if served:
             pairs = zip(served.rows.tolist(), served.counts.tolist(), strict=True)
             rows = {batch.req_ids[row]: count for row, count in pairs}
+            if batch.has_structured_output_reqs:
+                parents = self._link.parents_under_grammars()
         width = self._link.proposer.rule.width(batch.num_reqs)
-        self._wish = Wish(width, batch.num_reqs, rows)
+        self._wish = Wish(width, batch.num_reqs, rows, parents)
         self._log.maybe_write(self._link.proposer.stats)
         self._trace.begin("verify", requests=batch.num_reqs)
         self._verifying = True
