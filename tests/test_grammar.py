@@ -73,4 +73,7 @@ def test_a_grammar_that_failed_or_was_left_constrains_nothing(compiler):
     failed = Future()
     failed.set_exception(ValueError("too large"))
     assert Follower(failed, [7], 1, []).mask([]) is None
+    broken = follow(compiler, "xgrammar", [7])
+    broken.compiled.result()._grammar = None
+    assert broken.mask([]) is None and broken.forced([], 3) == []
     assert follow(compiler, "xgrammar", [7, 40_000]).mask([]) is None

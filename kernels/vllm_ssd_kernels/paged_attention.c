@@ -91,15 +91,12 @@ absorb(Softmax *restrict state, const Floats (*block)[KEYS], const Floats *bias,
   }
 }
 
-// Returns 0, or 1 if there is no memory.
-int paged_attention(const uint16_t *query, // [queries, heads, size], rows a stride apart
-                    const uint16_t *cache, // [slots, kv_heads, 2 * size]
-                    const int64_t *slots,  // [keys]
-                    const float *mask,     // [queries, keys], additive, or null
-                    const float *scale,
-                    uint16_t *output, // [queries, heads, size]
-                    int query_stride, int queries, int keys, int heads, int kv_heads,
-                    int size, int threads) {
+// The queries share their first `common` keys, which are all of them or whole blocks. The
+// slots of the other keys follow in `slots`, for one query after another.
+static int attend(const uint16_t *query, const uint16_t *cache, const int64_t *slots,
+                  const float *mask, const float *scale, uint16_t *output, int query_stride,
+                  int queries, int keys, int common, int heads, int kv_heads, int size,
+                  int threads) {
   int group = heads / kv_heads, width = size / LANES;
   size_t state_bytes = sizeof(Softmax) + 2 * width * sizeof(Floats);
   char *states = aligned_alloc(sizeof(Floats), state_bytes * heads * queries);
@@ -108,16 +105,16 @@ int paged_attention(const uint16_t *query, // [queries, heads, size], rows a str
 #define STATE(head, row) ((Softmax *)(states + state_bytes * ((head) * queries + (row))))
 // Past the end, the last slot stands in.
 #define KV(t, kv_head)                                                                 \
-  (cache + (slots[(t) < keys ? (t) : keys - 1] * kv_heads + (kv_head)) * 2 * size)
-#define EACH_QUERY(first_kv_head, end_kv_head)                                         \
+  (cache + (own[(t) < keys ? (t) : keys - 1] * kv_heads + (kv_head)) * 2 * size)
+#define EACH_QUERY(first_kv_head, end_kv_head, first_row, end_row)                     \
   for (int head = (first_kv_head) * group; head < (end_kv_head) * group; head++)       \
-    for (int row = 0; row < queries; row++)
+    for (int row = (first_row); row < (end_row); row++)
 
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
     int first = kv_heads * omp_get_thread_num() / omp_get_num_threads();
     int end = kv_heads * (omp_get_thread_num() + 1) / omp_get_num_threads();
-    EACH_QUERY(first, end) {
+    EACH_QUERY(first, end, 0, queries) {
       Softmax *state = STATE(head, row);
       *state = (Softmax){.best = -1e30f};
       for (int d = 0; d < width; d++) {
@@ -136,24 +133,27 @@ int paged_attention(const uint16_t *query, // [queries, heads, size], rows a str
         for (int j = count; j < KEYS; j++)
           ((float *)bias[row])[j] = -INFINITY;
       }
-      for (int kv_head = first; kv_head < end; kv_head++) {
-        for (int j = 0; j < KEYS; j++) {
-          const uint16_t *now = KV(t + j, kv_head), *next = KV(t + j + KEYS, kv_head);
-          for (int i = 0; i < 2 * size; i += 32) // A cache line.
-            __builtin_prefetch(next + i, 0, 2);
-          for (int d = 0; d < 2 * width; d++)
-            block[d][j] = widen(now + d * LANES);
+      int sharing = t < common ? queries : 1;
+      for (int kv_head = first; kv_head < end; kv_head++)
+        for (int from = 0; from < queries; from += sharing) {
+          const int64_t *own = slots + (size_t)from * (keys - common);
+          for (int j = 0; j < KEYS; j++) {
+            const uint16_t *now = KV(t + j, kv_head), *next = KV(t + j + KEYS, kv_head);
+            for (int i = 0; i < 2 * size; i += 32) // A cache line.
+              __builtin_prefetch(next + i, 0, 2);
+            for (int d = 0; d < 2 * width; d++)
+              block[d][j] = widen(now + d * LANES);
+          }
+          EACH_QUERY(kv_head, kv_head + 1, from, from + sharing) {
+            if (size == 64) // A constant width saves a fifth of the time.
+              absorb(STATE(head, row), block, bias[row], 64 / LANES);
+            else
+              absorb(STATE(head, row), block, bias[row], width);
+          }
         }
-        EACH_QUERY(kv_head, kv_head + 1) {
-          if (size == 64) // A constant width saves a fifth of the time.
-            absorb(STATE(head, row), block, bias[row], 64 / LANES);
-          else
-            absorb(STATE(head, row), block, bias[row], width);
-        }
-      }
     }
 
-    EACH_QUERY(first, end) {
+    EACH_QUERY(first, end, 0, queries) {
       Softmax *state = STATE(head, row);
       float total = 0;
       for (int lane = 0; lane < LANES; lane++)
@@ -165,4 +165,17 @@ int paged_attention(const uint16_t *query, // [queries, heads, size], rows a str
   }
   free(states);
   return 0;
+}
+
+// Returns 0, or 1 if there is no memory.
+int paged_attention(const uint16_t *query, // [queries, heads, size], rows a stride apart
+                    const uint16_t *cache, // [slots, kv_heads, 2 * size]
+                    const int64_t *slots,  // [keys]
+                    const float *mask,     // [queries, keys], additive, or null
+                    const float *scale,
+                    uint16_t *output, // [queries, heads, size]
+                    int query_stride, int queries, int keys, int heads, int kv_heads,
+                    int size, int threads) {
+  return attend(query, cache, slots, mask, scale, output, query_stride, queries, keys, keys,
+                heads, kv_heads, size, threads);
 }

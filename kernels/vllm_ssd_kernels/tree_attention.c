@@ -1,16 +1,7 @@
 // bfloat16 attention for the nodes of token trees. See tree_attention.py.
-// Each group of rows becomes a list of slots and a mask, for paged_attention.
+// Each row meets its keys in the order of their positions, as it would in a plain step.
+// So, without a sliding window, its result is that step's to the last bit.
 #include "paged_attention.c"
-
-// The slot's index among those from `first` on. It is appended if it is new.
-static int place_of(int64_t slot, int64_t *slots, int first, int *keys) {
-  int key = first;
-  while (key < *keys && slots[key] != slot)
-    key++;
-  if (key == *keys)
-    slots[(*keys)++] = slot;
-  return key;
-}
 
 // Returns 0, or 1 if there is no memory.
 int tree_attention(const uint16_t *query, const uint16_t *cache,
@@ -27,38 +18,40 @@ int tree_attention(const uint16_t *query, const uint16_t *cache,
       continue;
     const int64_t *shared = shared_len + first, *own = own_len + first;
     const int64_t *paths = own_slots + (size_t)first * own_stride;
-    int start = INT32_MAX, end = 0; // The part of the context that any row sees.
+    // The positions that any row sees, and the first at which two rows' keys may differ.
+    int start = INT32_MAX, end = 0, fork = INT32_MAX;
     for (int row = 0; row < rows; row++) {
-      int oldest = shared[row] + own[row] - window;
-      start = oldest < start ? oldest : start;
-      end = shared[row] > end ? shared[row] : end;
+      int length = shared[row] + own[row];
+      start = length - window < start ? length - window : start;
+      end = length > end ? length : end;
+      fork = own[row] && shared[row] < fork ? shared[row] : fork;
     }
-    start = start < 0 ? 0 : start > end ? end : start;
+    start = start < 0 ? 0 : start;
+    int keys = end - start, common = fork < start ? 0 : (fork - start) / KEYS * KEYS;
+    common = common > keys ? keys : common;
 
-    int context = end - start, keys = context, most = context + rows * own_stride;
-    int64_t *slots = malloc(most * (sizeof(int64_t) + rows * sizeof(float)));
+    size_t count = common + (size_t)rows * (keys - common);
+    int64_t *slots = malloc(count * sizeof(int64_t) + (size_t)rows * keys * sizeof(float));
     if (!slots)
       return 1;
     const int32_t *blocks = block_table + group_owners[group] * table_stride;
-    for (int t = start; t < end; t++)
-      slots[t - start] = (int64_t)blocks[t / page] * page + t % page;
-#define EACH_OWN(row)                                                                  \
-  for (int depth = own[row] > window ? own[row] - window : 0; depth < own[row]; depth++)
-    for (int row = 0; row < rows; row++)
-      EACH_OWN(row) place_of(paths[row * own_stride + depth], slots, context, &keys);
-
-    float *mask = (float *)(slots + most);
+#define IN_TABLE(t) ((int64_t)blocks[(t) / page] * page + (t) % page)
+    for (int key = 0; key < common; key++)
+      slots[key] = IN_TABLE(start + key);
+    float *mask = (float *)(slots + count);
     for (int row = 0; row < rows; row++) {
-      float *bias = mask + (size_t)row * keys;
-      int oldest = shared[row] + own[row] - window;
-      for (int key = 0; key < keys; key++)
-        bias[key] = start + key >= oldest && start + key < shared[row] ? 0 : -INFINITY;
-      EACH_OWN(row)
-      bias[place_of(paths[row * own_stride + depth], slots, context, &keys)] = 0;
+      int length = shared[row] + own[row];
+      for (int key = common; key < keys; key++) {
+        int t = start + key < length ? start + key : length - 1; // Past its end is masked.
+        slots[(size_t)row * (keys - common) + key] =
+            t < shared[row] ? IN_TABLE(t) : paths[row * own_stride + t - shared[row]];
+      }
+      for (int t = start; t < end; t++)
+        mask[(size_t)row * keys + t - start] = t >= length - window && t < length ? 0 : -INFINITY;
     }
-    failed = paged_attention(query + (size_t)first * query_stride, cache, slots, mask, scale,
-                             output + (size_t)first * heads * size, query_stride, rows,
-                             keys, heads, kv_heads, size, threads);
+    failed = attend(query + (size_t)first * query_stride, cache, slots, mask, scale,
+                    output + (size_t)first * heads * size, query_stride, rows, keys, common,
+                    heads, kv_heads, size, threads);
     free(slots);
   }
   return failed;

@@ -14,7 +14,7 @@ from vllm_ssd.policy.shapes import DEPTH, PATH, shapes_of
 
 K, TREE = 19, {"shape": "tree"}  # More rows than tree attention takes in one group.
 SEEDED = {"temperature": 1, "seed": 5, "max_tokens": 50}
-LORA = {"enable_lora": True, "max_lora_rank": 8}
+FEATURES = {"enable_lora": True, "max_lora_rank": 8, "reasoning_parser": "test"}
 # With little KV and few tokens a step, there are preemptions and mixed batches.
 TIGHT = {"max_model_len": 128, "num_gpu_blocks_override": 14}
 TIGHT |= {"max_num_batched_tokens": 64, "max_num_seqs": 3}
@@ -41,13 +41,15 @@ def compare(engine, plain, prompts, params, **kwargs):
 
 @pytest.fixture(scope="module")
 def plain(tiny):
-    with Engine(tiny("qwen3"), max_model_len=128, **LORA) as engine:
+    with Engine(tiny("qwen3"), max_model_len=128, **FEATURES) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    with Engine(tiny("qwen3"), ssd(tiny("qwen3"), K, TREE), **TIGHT, **LORA) as engine:
+    with Engine(
+        tiny("qwen3"), ssd(tiny("qwen3"), K, TREE), **TIGHT, **FEATURES
+    ) as engine:
         yield engine
 
 
@@ -88,19 +90,25 @@ def test_preemption_and_prompts_beside_trees(engine, plain):
 
 
 def test_a_request_that_needs_a_chain_gets_one_beside_trees(engine, plain):
-    from vllm.sampling_params import StructuredOutputsParams
-
-    prompts, words = (
-        random_prompts(5, 6, 7, seed=2),
-        StructuredOutputsParams(regex=".*"),
-    )
-    params = [SEEDED, {"structured_outputs": words, "max_tokens": 20}, SEEDED]
+    prompts = random_prompts(5, 6, 7, seed=2)
+    params = [SEEDED, {"thinking_token_budget": 5, "max_tokens": 20}, SEEDED]
     engine.run(listen)
     for _ in range(2):
         compare(engine, plain, prompts, params)
     assert engine.run(heard) == [
-        "SSD verifies chains for requests with structured outputs."
+        "SSD verifies chains for requests with a thinking_token_budget."
     ]
+
+
+def test_each_node_has_the_grammars_mask_for_its_own_path(engine, plain):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    grammar = StructuredOutputsParams(regex="([a-c][0-2][x-z]){30}")
+    ids = plain.run(
+        lambda llm: llm.get_tokenizer().convert_tokens_to_ids([*"abc012xyz"])
+    )
+    params = SEEDED | {"structured_outputs": grammar, "allowed_token_ids": ids}
+    compare(engine, plain, random_prompts(5, 60, 7, seed=2), [params, SEEDED, params])
 
 
 def test_penalties_and_bans_follow_each_nodes_own_path(engine, plain):

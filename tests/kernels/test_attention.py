@@ -81,6 +81,22 @@ def test_verifying_gives_the_very_bits_of_plain_decoding(size):
 
 
 @pytest.mark.skipif(not native.LANES, reason="needs AVX2")
+@pytest.mark.parametrize("seed", range(0, 40, 2))
+def test_each_node_of_a_tree_has_those_bits_too(seed):
+    query, cache, layout, scale, _ = kernel_cases.attention(
+        seed, torch.bfloat16, 64, "cpu"
+    )
+    together, alone = query.new_empty(2, *query.shape)
+    tree_attention(query, cache, layout, scale, None, together)
+    owners = layout.group_owners.repeat_interleave(layout.group_starts.diff())
+    for row, blocks in enumerate(layout.block_table[owners]):
+        shared = slots_of(blocks, cache.shape[2], 0, layout.shared_len[row])
+        slots = torch.cat((shared, layout.own_slots[row, : layout.own_len[row]]))
+        attend(query[row, None], cache, slots, None, scale, alone[row, None])
+    assert torch.equal(together, alone)
+
+
+@pytest.mark.skipif(not native.LANES, reason="needs AVX2")
 def test_the_c_kernel_builds_where_it_should():
     assert native.load("paged_attention", 6, 7) and native.load(
         "tree_attention", 10, 10

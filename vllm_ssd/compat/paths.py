@@ -28,6 +28,9 @@ require(
     *("bad_word_token_ids", "bad_word_offsets", "num_bad_words", "req_states"),
 )
 
+# Each takes a count for every token of the vocabulary, outside vLLM's memory profile.
+_ROWS_AT_ONCE = 48
+
 
 @contextmanager
 def along_paths(sampler: Any, paths: Any) -> Iterator[None]:
@@ -53,18 +56,21 @@ class _AlongPaths:
         rows = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
         paths = self._paths(slots, indices).long()
         tokens = context.input_ids[(rows - indices)[:, None] + paths]
-        return slots, rows, tokens.clamp(min=0), (paths > 0) & (tokens >= 0)
+        is_real = (paths > 0) & (tokens >= 0)
+        return slots, rows, tokens * is_real, is_real
 
 
 class _Penalties(_AlongPaths):
     def apply(self, logits: Tensor, context: Any) -> Tensor:
         state = self._state
-        if state.use_penalty[context.idx_mapping_np].any():
-            slots, rows, tokens, is_real = self._rows(context)
+        if not state.use_penalty[context.idx_mapping_np].any():
+            return logits
+        whole = logits, *self._rows(context)
+        for part in zip(*(one.split(_ROWS_AT_ONCE) for one in whole), strict=True):
+            some, slots, rows, tokens, is_real = part
             counts = state.output_bin_counts[slots]
             penalties.apply_penalties(
-                *(logits, rows, context.input_ids),
-                torch.zeros_like(context.expanded_local_pos),
+                *(some, rows - rows[:1], context.input_ids, torch.zeros_like(rows)),
                 state.repetition_penalty.gpu[slots],
                 state.frequency_penalty.gpu[slots],
                 state.presence_penalty.gpu[slots],

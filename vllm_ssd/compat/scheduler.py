@@ -26,7 +26,9 @@ require(
     *("num_scheduled_tokens", "total_num_scheduled_tokens", "scheduled_new_reqs"),
 )
 require(DraftTokenIds, "req_ids", "draft_token_ids")
-require(Request, "cache_salt", "use_structured_output", "num_output_tokens")
+require(
+    Request, "cache_salt", "lora_request", "use_structured_output", "num_output_tokens"
+)
 require(ModelRunnerOutput, "num_drafted_tokens_per_req", "num_verified_tokens_per_req")
 require(StructuredOutputManager, "_get_constraint_bounds")
 

@@ -1,6 +1,5 @@
 """Gathers, for the nodes of a pass, what their requests forbid and favour."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,8 +15,6 @@ from vllm_ssd.policy.tree import Forest
 
 if TYPE_CHECKING:
     from vllm_ssd.compat.grammars import Automaton, Compiler
-
-logger = logging.getLogger("vllm.ssd")
 
 _FORCED_CHANCE = 0.95  # The target may spell a forced text with other tokens.
 
@@ -113,11 +110,7 @@ class Constrainer:
         )
 
     def _compile(self, grammar: Grammar, stops: list[int]) -> "Automaton":
-        try:
-            return self._compiler(grammar.backend, grammar.kind, grammar.text, stops)
-        except Exception as error:
-            logger.error("SSD drafts without a request's grammar: %r", error)
-            raise
+        return self._compiler(grammar.backend, grammar.kind, grammar.text, stops)
 
     @cached_property
     def _compiler(self) -> "Compiler":

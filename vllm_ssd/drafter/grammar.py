@@ -1,5 +1,6 @@
 """Follows a request's grammar along any path from its committed text."""
 
+import logging
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,8 @@ import numpy as np
 
 if TYPE_CHECKING:
     from vllm_ssd.compat.grammars import Automaton
+
+logger = logging.getLogger("vllm.ssd")
 
 _MOST_SPELLINGS = 64  # With more tokens allowed, they cannot all begin one string.
 
@@ -25,9 +28,14 @@ class Follower:
 
     def mask(self, path: list[int]) -> np.ndarray | None:
         """A bit for each token that may follow the path, or None if any may."""
-        if self._is_lost or self.compiled.exception():
+        try:
+            return None if self._is_lost else self._mask(self.compiled.result(), path)
+        except Exception as error:  # One request's grammar must not end the drafter.
+            logger.error("SSD drafts without a request's grammar: %r", error)
+            self._is_lost = True
             return None
-        automaton = self.compiled.result()
+
+    def _mask(self, automaton: "Automaton", path: list[int]) -> np.ndarray | None:
         if self._after:
             self._skip_reasoning()
         if self._after:

@@ -38,6 +38,7 @@ class Upkeep:
     def load(self, model: str) -> str | None:
         """Gives the error, if there is one. A drafter that is asleep or down loads the
         weights when it is back."""
+        self._client.listen()
         self._client.finish_chores()
         self._wanted = model
         if self._is_asleep:

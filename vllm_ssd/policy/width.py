@@ -26,7 +26,7 @@ class Wish(NamedTuple):
     width: int
     batch: int  # The size that the width was chosen for.
     rows: dict[str, int]  # By request, the draft tokens that are not filler.
-    parents: Mapping[str, list[int]] = {}  # Of those rows, for trees under a grammar.
+    parents: Mapping[str, list[int]] = {}  # Of those rows, if a request has a grammar.
 
     def width_for(self, batch: int) -> int:
         """Less if the load has jumped, so that the rows at most double."""

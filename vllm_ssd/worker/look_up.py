@@ -70,11 +70,12 @@ class LookUp:
         parents[rows, : len(chain)] = np.where(is_served, drafts.parents, chain)
         return async_tensor_h2d(shapes_of(parents), device=self._device)
 
-    def parents_under_grammars(self) -> dict[str, list[int]]:
+    def parents(self) -> dict[str, list[int]]:
+        """By vLLM's id, for each request that may have a tree."""
         return {
             self._ids[slot]: one.draft["parent"].tolist()
             for slot, one in self.proposer.requests.items()
-            if one.branches and one.constraints and one.constraints.grammar
+            if one.branches
         }
 
     def _verified(

@@ -48,8 +48,8 @@ def scheduler_class(config: VllmConfig) -> type:
 class StampsRequests:
     """Stamps each new request with what never reaches a worker otherwise.
 
-    One stamp is the scope in which its text may be reused, which follows `cache_salt`
-    and resets of the prefix cache. The other says when its grammar begins.
+    One stamp is the scope in which its text may be reused, which follows `cache_salt`,
+    the adapter, and resets of the prefix cache. The other says when its grammar begins.
     """
 
     requests: dict[str, Any]
@@ -59,7 +59,8 @@ class StampsRequests:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:
             request = self.requests[new.req_id]
-            scope = self._resets, request.cache_salt
+            adapter = request.lora_request and request.lora_request.lora_name
+            scope = self._resets, request.cache_salt, adapter
             new.ssd_scope = hashlib.blake2b(ascii(scope).encode()).digest()
             # A preempted request is followed from its prompt on, as it was at first.
             if not request.num_output_tokens:

@@ -24,6 +24,8 @@ logger = logging.getLogger("vllm.ssd")
 class Shape:
     def __init__(self, config: VllmConfig, options: Options) -> None:
         self.trees: Trees | None = None
+        method = config.speculative_config.speculator_config
+        self._is_heard = method.hears_the_worker(config)
         self._is_forced = options.shape == "tree"
         self._is_wanted = options.shape != "chain" and config.num_speculative_tokens > 1
         self._refuse(options.needs_chains or _engines_reason(config))
@@ -44,6 +46,17 @@ class Shape:
             if not self.trees:
                 target.capture_again()
 
+    def can_branch(self, params: SamplingParams) -> bool:
+        """vLLM reads the draft as a chain to apply these."""
+        features = {
+            "a thinking_token_budget": params.thinking_token_budget is not None,
+            # Only a scheduler that hears the worker can mask a tree for a grammar.
+            "structured outputs": params.structured_outputs and not self._is_heard,
+        }
+        if reason := _first(features):
+            _say_once(reason)
+        return not reason
+
     def _check(self, worker: Any, target: Target) -> None:
         assert self.trees
         if fault := disagreement(worker, self.trees, target.max_tokens):
@@ -63,16 +76,6 @@ class Shape:
                 )
             logger.info("SSD verifies chains: it has no trees with %s.", reason)
             self._is_wanted = False
-
-
-def can_branch(params: SamplingParams) -> bool:
-    """vLLM reads the draft as a chain to apply these."""
-    features = {
-        "a thinking_token_budget": params.thinking_token_budget is not None,
-    }
-    if reason := _first(features):
-        _say_once(reason)
-    return not reason
 
 
 @cache

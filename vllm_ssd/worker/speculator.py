@@ -34,7 +34,7 @@ from vllm_ssd.worker.log import PeriodicLog, say_choices
 from vllm_ssd.worker.look_up import LookUp
 from vllm_ssd.worker.notes import Confidences, Distributions, Served
 from vllm_ssd.worker.placement import place
-from vllm_ssd.worker.shape import Shape, can_branch
+from vllm_ssd.worker.shape import Shape
 from vllm_ssd.worker.trees import Trees
 
 logger = logging.getLogger("vllm.ssd")
@@ -133,7 +133,7 @@ class SSDSpeculator(BaseSpeculator):
         if trees := self._shape.trees:
             trees.reset(req_index)
         if self._link and (params := new_req_data.sampling_params):
-            branches = bool(trees and self._serving and can_branch(params))
+            branches = bool(trees and self._serving and self._shape.can_branch(params))
             self._link.add(req_index, new_req_data, branches)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
@@ -269,7 +269,7 @@ class SSDSpeculator(BaseSpeculator):
             pairs = zip(served.rows.tolist(), served.counts.tolist(), strict=True)
             rows = {batch.req_ids[row]: count for row, count in pairs}
             if batch.has_structured_output_reqs:
-                parents = self._link.parents_under_grammars()
+                parents = self._link.parents()
         width = self._link.proposer.rule.width(batch.num_reqs)
         self._wish = Wish(width, batch.num_reqs, rows, parents)
         self._log.maybe_write(self._link.proposer.stats)
