@@ -18,6 +18,7 @@ from vllm_ssd.policy.rule import FixedRule, Rule, Setting
 from vllm_ssd.trace import Trace
 
 _SPEEDUP_MEMORY = 200  # In steps.
+_TRUST_MEMORY = 500  # In tokens.
 
 
 class Verified(NamedTuple):
@@ -58,6 +59,7 @@ class Proposer:
         self.rule = FixedRule(setting, waits) if self._is_fixed else Rule(setting)
         self._served_at, self._width, self._rows = time.monotonic(), setting.width, 0
         self._drafting: float | None = None  # Seconds, if the round is a fair sample.
+        self._usual = Rate(Trust.HOPE, _TRUST_MEMORY, 10)
         self._plain, self._spent = (Rate(0.0, _SPEEDUP_MEMORY) for _ in range(2))
 
     def stats(self) -> dict[str, Any]:
@@ -73,7 +75,7 @@ class Proposer:
         self.requests[slot] = request
         self._matches.start(slot, request.tokens, request.scope)
         self.rule.arrive()
-        self.client.add(request, Trust().mean * bool(self._width))
+        self.client.add(request, Trust().mean(self._usual.mean) * bool(self._width))
 
     def remove(self, slot: int) -> None:
         if request := self.requests.pop(slot, None):
@@ -92,7 +94,7 @@ class Proposer:
         requests = [self.requests[one.slot] for one in batch]
         self._leave_idle_requests(requests)
         hits = self._move_roots(batch, requests)
-        trust = np.array([request.tree.trust.mean for request in requests])
+        trust = np.array([one.tree.trust.mean(self._usual.mean) for one in requests])
         self.rule.begin(len(batch), width)
 
         drafts = self._drafts(slots, requests, width)
@@ -199,7 +201,7 @@ class Proposer:
             if request.sampling.seed != one.seed:
                 request.sampling = replace(request.sampling, seed=one.seed)
             request.tokens += one.tokens
-            (tree := request.tree).move_root(one.tokens)
+            (tree := request.tree).move_root(one.tokens, self._usual)
             is_next = (request.number, tree.key) in self.client.reading
             hits.append(is_next or tree.key in tree.nodes)
         self._matches.extend([one.slot for one in batch], [one.tokens for one in batch])

@@ -9,7 +9,7 @@ import numpy as np
 from vllm_ssd.policy.compiled import compiled
 from vllm_ssd.policy.keys import FIRST_KEY, MASK, key_step
 from vllm_ssd.policy.matches import Found
-from vllm_ssd.policy.rate import Trust
+from vllm_ssd.policy.rate import Rate, Trust
 
 
 class Node(NamedTuple):
@@ -44,10 +44,13 @@ class TreeCopy:
         self.nodes: dict[int, Node] = {}  # By key.
         self.trust = Trust()
 
-    def move_root(self, tokens: list[int]) -> None:
+    def move_root(self, tokens: list[int], usual: Rate) -> None:
+        """Whether the draft chose each token goes into `trust`, and into `usual`."""
         for token in tokens:
             node = self.nodes.get(self.key)
             self.trust.observe(node and node.tokens[0] == token)
+            if node:
+                usual.observe(node.tokens[0] == token)
             self._position += 1
             self.key = (self.key + key_step(token, self._position)) & MASK
         # Nodes off the path are never found again, and go once the root passes them.

@@ -24,18 +24,19 @@ class Trust:
     on is tried again.
     """
 
-    _HOPE, _HOPE_WEIGHT, _KEEP = 0.65, 0.5, 0.94
+    HOPE = 0.65  # The least that is expected of a request that has no record.
+    _FIRST_WEIGHT, _HOPE_WEIGHT, _KEEP = 4.0, 0.5, 0.94
 
     def __init__(self) -> None:
-        self._judged = 4.0
-        self._right = self._HOPE * self._judged
+        self._right, self._judged, self._newness = 0.0, 0.0, self._FIRST_WEIGHT
 
     def observe(self, right: bool | None) -> None:
         """None for a token that the draft had no choice for."""
         self._right = self._KEEP * self._right + bool(right)
         self._judged = self._KEEP * self._judged + (right is not None)
+        self._newness *= self._KEEP
 
-    @property
-    def mean(self) -> float:
-        right = self._right + self._HOPE * self._HOPE_WEIGHT
-        return right / (self._judged + self._HOPE_WEIGHT)
+    def mean(self, usual: float) -> float:
+        """`usual` is the same share for the engine's recent requests."""
+        weight = self._newness + self._HOPE_WEIGHT
+        return (self._right + max(usual, self.HOPE) * weight) / (self._judged + weight)
