@@ -83,7 +83,7 @@ def test_only_the_auto_fallback_takes_over_the_draft_length(tiny):
         config = configure(tiny("llama"), spec, async_scheduling=False, **args)
         return {one.__name__ for one in scheduler_class(config).__mro__}
 
-    auto, always = ssd(tiny("llama")), {"ScopesPrefixes", "TrimsDrafts"}
+    auto, always = ssd(tiny("llama")), {"StampsRequests", "TrimsDrafts"}
     assert parts(auto) > always | {"SteersWidth"}
     theirs = parts(auto, scheduler_cls=TheirScheduler)
     assert theirs > always | {"SteersWidth", "TheirScheduler"}

@@ -106,7 +106,7 @@ def test_an_engine_that_has_no_trees(serve):
 
 def test_stock_speculation_is_left_as_it_is(serve):
     (engine,) = serve(spec={"method": "draft_model"})
-    assert "ScopesPrefixes" not in engine.schedulers and engine.method == "draft_model"
+    assert "StampsRequests" not in engine.schedulers and engine.method == "draft_model"
 
 
 def test_every_option_is_among_those_tried():
@@ -142,7 +142,7 @@ def test_settings_that_choose_the_width_themselves(serve, flags, spec, query_len
     assert (
         "SteersWidth" not in engine.schedulers and set(engine.query_lens) == query_lens
     )
-    assert {"AsyncScheduler", "ScopesPrefixes"} < engine.schedulers
+    assert {"AsyncScheduler", "StampsRequests"} < engine.schedulers
 
 
 def test_sync_scheduling_with_the_deprecated_graph_sizes(serve):

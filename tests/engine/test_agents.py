@@ -102,6 +102,7 @@ def test_a_grammar_and_what_it_forces(engine, plain):
     wait_for(lambda: compare(engine, plain, ANSWERING, params)[1]["hits"], 120)
     ours, grown = compare(engine, plain, ANSWERING, params)
     assert tuple(json.loads(ours[0].outputs[0].text)) == KEYS
+    # A random model spells forced text in odd pieces, where the drafter tries words.
     assert grown["drafted_tokens"] > 60 and grown["acceptance"] >= 0.8
 
 

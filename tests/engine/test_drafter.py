@@ -233,11 +233,12 @@ def spell_a_key(loaded, forces):
     """Gives the passes for a text that its grammar leaves no choice in."""
     from transformers import AutoTokenizer
 
-    words = " one two three four five six seven eight nine ten" * 2
+    words = " one two three four five six seven eight nine ten"
+    words += " red green blue black white cat dog sun sea sky"
     path = loaded.load.engine_args["model"]
     given = Constraints(3, grammar=Grammar("xgrammar", "REGEX", words + "[a-z]*", []))
     bench, answer = (
-        Bench(loaded, budget=8),
+        Bench(loaded, staged=True, budget=8),
         AutoTokenizer.from_pretrained(path).encode(words),
     )
     constrainer = bench.drafter._constraints

@@ -218,7 +218,7 @@ class TestServed:
 
 @pytest.fixture(scope="module")
 def self_drafting():
-    """With matches, some draft tokens would not be the model's own."""
+    """With `staged`, some draft tokens would not be the model's own."""
     with Engine(DRAFT, ssd(DRAFT, options={"staged": False}), SHORT_STEPS) as engine:
         yield engine
 

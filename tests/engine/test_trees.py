@@ -116,7 +116,7 @@ def test_penalties_and_bans_follow_each_nodes_own_path(engine, plain):
     prompts = random_prompts(5, 6, 7, seed=2)
     words = [" cat", " dog", " sun", " sea", " red"]
     ids = plain.run(lambda llm: llm.get_tokenizer().encode("".join(words)))
-    few = SEEDED | {"allowed_token_ids": ids, "logprobs": 5, "temperature": 3}
+    few = SEEDED | {"allowed_token_ids": ids, "logprobs": 5, "temperature": 2}
     cases = [
         {"frequency_penalty": 2, "presence_penalty": -1},
         {"repetition_penalty": 1.9},

@@ -140,7 +140,7 @@ class Grower:
         found = self._matches.find(forest.tree[parents], tails, limits.width + 1)
         if not self._options.uses_matches:
             found.lengths[:] = found.chances[:] = 0
-        if force:
+        elif force:
             force(parents, firsts, found)
         room = min(room, forest.free - len(parents))
         least = limits.least_chance * min(self.terms.wait_price, 1.0)
