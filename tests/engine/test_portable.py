@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from psutil import cpu_count
-from support.engines import DEFAULTS, Engine, Host
+from support.engines import DEFAULTS, Engine, Host, generate, tokens_of
 from support.models import random_prompts
 
 from vllm_ssd_kernels import native
@@ -52,6 +52,19 @@ def test_stock_speculation_drafts_on_int8_weights(tiny):
     with Engine(model, spec, dtype="bfloat16") as engine:
         target, draft = engine.run(lambda llm: list(products(llm)))
     assert draft == {"Int8Linear"} and target and "Int8Linear" not in target
+
+
+def test_bfloat16_on_a_cpu_with_amx(tiny):
+    model = tiny("qwen3")
+
+    def build():
+        from vllm import LLM
+
+        torch.cpu._is_amx_tile_supported = lambda: True
+        return LLM(model, **DEFAULTS | {"dtype": "bfloat16"})
+
+    with Host(build) as host:
+        assert len(tokens_of(host.run(generate, random_prompts(5), {}))[0]) == 32
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "windowed"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.check import require_in_source, vllm_imports
+from vllm_ssd.compat.check import require, require_in_source, vllm_imports
 
 with vllm_imports():
     from vllm.model_executor.layers import utils
@@ -14,6 +14,13 @@ with vllm_imports():
     )
 
 require_in_source(utils, "layer.cpu_linear(")
+require(utils, "check_cpu_sgl_kernel")
+
+
+def avoid_compiled_products() -> None:
+    """With AMX, vLLM gives small layers a kernel that only its CPU build has."""
+    if not hasattr(utils, "set_cpu_unquantized_gemm"):
+        utils.check_cpu_sgl_kernel = lambda *shape_and_type: False
 
 
 def has_cpu_product(layer: Any) -> bool:

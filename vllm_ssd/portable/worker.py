@@ -7,7 +7,8 @@ import psutil
 import torch
 from vllm.config import CompilationMode
 
-from vllm_ssd.compat.cpu_worker import UncompiledCPUWorker
+from vllm_ssd.compat.cpu_worker import UncompiledCPUWorker  # isort: skip
+from vllm_ssd.compat.cpu_linear import avoid_compiled_products
 from vllm_ssd.compat.host import cpu_quota
 from vllm_ssd.portable.linear import pack_models, replacing_weights
 
@@ -40,6 +41,7 @@ class PortableWorker(UncompiledCPUWorker):
 
     def load_model(self, **kwargs: Any) -> None:
         threads = torch.get_num_threads()
+        avoid_compiled_products()
         super().load_model(**kwargs)
         torch.set_num_threads(threads)  # vLLM leaves one, as suits a GPU's host.
         self.pack_weights()
