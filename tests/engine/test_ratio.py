@@ -8,6 +8,7 @@ from support.engines import Engine, generate, speculator_of, ssd, switch_fallbac
 
 VOCAB, REQUESTS, TEMPERATURE = 8, 64, 0.9
 PROMPT = [3, 4, 5]
+LEAST = 200  # Tokens after hits, and after misses.
 LIMIT = 35.3  # Chi-square with 7 degrees of freedom exceeds it once in 100,000 times.
 
 
@@ -49,6 +50,17 @@ def engine(request, pair):
 
 
 def sample(llm, wrong):
+    """Hits depend on timing, so it draws until hits and misses are both common."""
+    texts, hits = [], []
+    for first in range(0, 20 * REQUESTS, REQUESTS):
+        more = sample_once(llm, wrong, range(first, first + REQUESTS))
+        texts, hits = texts + more[0], hits + more[1]
+        if LEAST < np.sum(hits) < np.size(hits) - LEAST:
+            return texts, hits
+    raise AssertionError(f"{np.sum(hits)} of {np.size(hits)} tokens followed a hit")
+
+
+def sample_once(llm, wrong, seeds):
     """Each text, and for each of its tokens whether its round began with a hit."""
     speculator = speculator_of(llm)
     proposer, notes = speculator._link.proposer, speculator._notes
@@ -69,11 +81,11 @@ def sample(llm, wrong):
 
     proposer.propose = propose_and_record
     notes.update = update_wrongly if wrong else update
-    params = [{"temperature": TEMPERATURE, "seed": n} for n in range(REQUESTS)]
+    params = [{"temperature": TEMPERATURE, "seed": n} for n in seeds]
     outputs = generate(llm, [{"prompt_token_ids": PROMPT}] * REQUESTS, params)
     proposer.propose, notes.update = propose, update
     texts, hits = [PROMPT + list(o.outputs[0].token_ids) for o in outputs], []
-    for seed, text in enumerate(texts):
+    for seed, text in zip(seeds, texts, strict=True):
         row = [False]
         for length in range(len(PROMPT) + 1, len(text)):
             row.append(rounds.get((seed, length), row[-1]))
@@ -86,7 +98,6 @@ def chi_squares(oracles, texts, hits):
     the cumulative probabilities at its position is uniform, in whatever order they are
     summed. A bias shows in the order of the draft's probabilities, or the target's."""
     texts, hits = torch.tensor(texts), np.array(hits)
-    assert min(hits.sum(), (~hits).sum()) > 200
     with torch.no_grad():
         logits = [
             model(texts[:, :-1]).logits[:, len(PROMPT) - 1 :] for model in oracles
