@@ -67,7 +67,7 @@ class Rig:
             tokens = request.served[: self._rng.geometric(0.3)] or [7]
             batch.append(Verified(slot, tokens, len(tokens) - 1, _K, 0))
         self.proposer.propose(batch, _K, 1)
-        while self.drafter.seen.total() < self.channel.sent:
+        while sum(one.seen for one in self.drafter.clients) < self.channel.sent:
             self.drafter.follow(self.listener.receive(1))
         for _ in range(_PASSES):
             began, self.in_model, self.nodes = time.perf_counter(), 0.0, 0

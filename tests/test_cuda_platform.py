@@ -219,7 +219,7 @@ def test_the_drafts_own_keys_reach_its_engine(serve):
         ("-pp 2", 2, [(1, True)]),
         ("-dp 2", 2, [(0, True), (1, True)]),
         ("-dp 2 -tp 2", 8, [(4, False), (5, False)]),
-        ("-dp 3 -tp 2", 8, [(6, False), (7, False), (4, True)]),
+        ("-dp 3 -tp 2", 8, [(6, False), (7, False), (6, False)]),
         ("--device-ids 5,3", 8, [(3, False)]),
         ("--device-ids 5", 8, [(5, True)]),
     ],
@@ -230,6 +230,36 @@ def test_each_replica_takes_a_spare_gpu_or_shares_its_own(serve, flags, gpus, ex
     for one in replicas:
         assert one.schedulers > ASYNC_AND_STEERED
         assert one.env["CUDA_VISIBLE_DEVICES"] == str(one.placement.gpu)
+
+
+def test_replicas_share_the_drafter_of_the_only_spare_gpu(serve):
+    host, *guests = (one.placement for one in serve("-dp 3", 4))
+    assert (host.gpu, host.shares_gpu, host.guests) == (3, False, 2)
+    assert [(one.is_guest, one.host_replica) for one in guests] == [(True, 0)] * 2
+
+
+def standalone_drafter(model):
+    from argparse import Namespace
+
+    from vllm_ssd.cli.drafter import load_of
+
+    given = {"speculative_config": {}, "engine_args": {}, "model": model}
+    args = Namespace(max_clients=8, max_requests=4, **given)
+    return stand_in_cuda._drafter(load_of(args, "tcp://127.0.0.1:7700", None))
+
+
+def test_a_standalone_drafter_fills_its_gpu(host, models):
+    model = models["Qwen3"]
+    drafter = host.run(lambda _: stand_in_cuda.on_gpus(1, standalone_drafter, model))
+    assert drafter.compiled and (drafter.kv_bytes, drafter.gpu_share) == (None, 0.85)
+
+
+def test_a_target_that_fills_its_node_calls_another_host(serve):
+    spec = {"speculator_options": {"draft_device": "tcp://drafter:7700"}}
+    with pytest.raises(RemoteError, match="not loopback, so it needs a key"):
+        serve("-tp 8", 8, spec)
+    (engine,) = serve("-tp 8", 8, spec, env={"VLLM_SSD_KEY": "k" * 32})
+    assert engine.placement.is_guest and engine.placement.gpu is None
 
 
 def test_replicas_that_share_experts_keep_one_width(serve):
@@ -244,7 +274,7 @@ def test_replicas_that_share_experts_keep_one_width(serve):
         ("", 8, "auto", [(3, False)]),
         ("", 2, "auto", [(0, True)]),
         ("", 2, "cuda:1", [(1, True)]),
-        ("-dp 2", 8, "auto", [(4, False), (3, False)]),
+        ("-dp 2", 8, "auto", [(3, False), (4, False)]),
     ],
 )
 def test_a_gpu_that_another_program_uses(serve, flags, gpus, device, expected):

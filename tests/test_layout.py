@@ -79,6 +79,6 @@ def test_only_compat_touches_another_objects_private_attributes():
         and not node.attr.endswith("__")
         and node.attr not in ("_replace", "_asdict")
         and not ast.unparse(node).startswith(("torch.", "mkldnn.", "os."))
-        and ast.unparse(node.value) != "self"
+        and ast.unparse(node.value) not in ("self", "super()")
     }
     assert touched == set()

@@ -34,6 +34,7 @@ def test_numbers_and_switches_may_be_text():
     ("key", "value", "allows"),
     [
         *[("draft_device", v, "cuda:N") for v in ("gpu", "cuda", "cpu:3-1", "cpu:", 0)],
+        *[("draft_device", v, "tcp://") for v in ("tcp://host", "host:1", [])],
         *[("budget", v, "1 to 256") for v in (0, 257, 1.5, "8x", True, None, [])],
         *[
             ("timeout_ms", v, "above 0")
@@ -91,3 +92,12 @@ def test_methods_for_chains_get_chains_and_refuse_trees(given):
 def test_a_fixed_fallback_has_trees_only_if_they_are_asked_for():
     assert Options(fallback="wait").needs_chains
     assert not Options(fallback="wait", shape="tree").needs_chains
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["tcp://gpu-9-2:1, tcp://[::1]:2", ["tcp://gpu-9-2:1", "tcp://[::1]:2"] * 2],
+)
+def test_several_drafters(given):
+    options = Options.parse({"draft_device": given})
+    assert options.addresses == ("tcp://gpu-9-2:1", "tcp://[::1]:2")

@@ -62,6 +62,22 @@ def test_drafters_told_to_share_a_gpu_each_take_a_share():
     assert not place("cuda:2", Host([0], 3, [0], [1, 2])).shares_gpu
 
 
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("auto", [(5, 0, 2), (6, 1, 1), (5, 0, 0), (6, 1, 0), (5, 0, 0)]),
+        ("cuda:6", [(6, 0, 4), *[(6, 0, 0)] * 4]),
+    ],
+)
+def test_sibling_replicas_share_drafters_when_gpus_are_few(device, expected):
+    placements = [
+        place(device, Host([0], 7, range(5), [5, 6], n, n, 5, are_siblings=True))
+        for n in range(5)
+    ]
+    assert [(p.gpu, p.host_replica, p.guests) for p in placements] == expected
+    assert not any(p.shares_gpu for p in placements)
+
+
 def test_a_cpu_drafter_leaves_a_gpu_target_alone():
     assert place("cpu", Host(range(4), 1, [0])) == Placement(cores=(2, 3), threads=2)
 

@@ -111,6 +111,26 @@ def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypat
     assert 0 < counters.drafter_round_seconds <= counters.wait_seconds + 1e-6
 
 
+def test_a_slow_link_is_seldom_waited_for(monkeypatch):
+    def waits(round_trip):
+        simulation = Simulation(monkeypatch, Machine(192, 0.1, 0.0, True))
+        proposer, wait, count = simulation.proposer, simulation.client.wait_for_pass, 0
+        proposer._setting = proposer._setting._replace(is_shared=True)
+
+        def wait_and_travel(deadline):
+            nonlocal count
+            answered, count = wait(deadline), count + 1
+            simulation.now += round_trip
+            return answered
+
+        simulation.client.wait_for_pass = wait_and_travel
+        simulation.enter(Phase((1,)))
+        assert sum(simulation.step() for _ in range(200)) > 600
+        return count
+
+    assert 4 * waits(1.0) < waits(0.0)
+
+
 def rounds_without_a_draft(simulation, steps):
     counters = simulation.client.counters
     before = counters.drafts

@@ -17,7 +17,9 @@ RATIO_SUPPORT = 64
 _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
-_DEVICE = Annotated[str, Meta(pattern=rf"^(cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?)\Z")]
+ADDRESS = r"tcp://([A-Za-z0-9][A-Za-z0-9_.-]{0,252}|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}"
+_DEVICES = rf"cuda:\d+|cpu(:{_CORES}(,{_CORES})*)?|{ADDRESS}(, *{ADDRESS}){{0,63}}"
+_DEVICE = Annotated[str, Meta(pattern=rf"^({_DEVICES})\Z")]
 _FRACTION = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -35,9 +37,12 @@ def _convert(option: Field, value: Any) -> Any:
     """Numbers and switches may come as text, as from a template or a variable."""
     if value == option.default == "auto":
         return value
+    if option.name == "draft_device" and isinstance(value, list):
+        value = ",".join(map(str, value))
     try:
         converted = msgspec.convert(value, option.metadata["kind"], strict=False)
-        ranges = re.findall(r"(\d+)-(\d+)", converted) if type(converted) is str else []
+        has_cores = str(converted).startswith("cpu:")
+        ranges = re.findall(r"(\d+)-(\d+)", converted) if has_cores else []
         if all(int(first) <= int(last) for first, last in ranges):
             return converted
     except msgspec.ValidationError:
@@ -51,7 +56,10 @@ def _convert(option: Field, value: Any) -> Any:
 @dataclass(frozen=True)
 class Options:
     draft_device: str = _option(
-        "auto", "'auto', 'cuda:N', 'cpu' or cores such as 'cpu:2-3'", _DEVICE
+        "auto",
+        "'auto', 'cuda:N', 'cpu', cores such as 'cpu:2-3', or up to 64 drafters' "
+        "addresses such as 'tcp://127.0.0.1:7700'",
+        _DEVICE,
     )
     budget: int | Literal["auto"] = _option(
         "auto",
@@ -106,6 +114,12 @@ class Options:
                 f"speculator_options['shape'] cannot be 'tree' with {self.needs_chains}"
                 ", which is a method for chains. Use 'auto' or 'chain'."
             )
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Those of the drafters that `draft_device` names, if it names any."""
+        parts = dict.fromkeys(part.strip() for part in self.draft_device.split(","))
+        return tuple(part for part in parts if part.startswith("tcp://"))
 
     @property
     def needs_chains(self) -> str | None:

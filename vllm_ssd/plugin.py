@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from vllm_ssd import portable, trace
 from vllm_ssd.compat.check import SUPPORTED_VLLM
 from vllm_ssd.compat.config_keys import before_validation
+from vllm_ssd.link.address import KEY, KEY_FILE
 from vllm_ssd.options import METHOD, STREAM_WAIT, refuse_stray_options
 
 
@@ -19,7 +20,8 @@ def register() -> None:
     from vllm import envs
 
     # vLLM warns of any variable with its prefix that it does not know.
-    for name in {portable.SWITCH, trace.SWITCH, STREAM_WAIT} & os.environ.keys():
+    ours = {portable.SWITCH, trace.SWITCH, STREAM_WAIT, KEY, KEY_FILE}
+    for name in ours & os.environ.keys():
         envs.environment_variables.setdefault(name, lambda: None)
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import (

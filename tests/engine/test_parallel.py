@@ -53,22 +53,41 @@ def test_ranks_share_one_drafter(tiny, expected, args):
             assert grown["accepted_tokens"] > 80
 
 
-@pytest.mark.gpu  # vLLM gives Ray no CPU workers.
-def test_the_ray_executor(tiny, expected):
-    pytest.importorskip("ray")
-    args = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
-    with Engine(tiny("qwen3"), ssd(tiny("qwen3")), **args) as engine:
-        with engine.counting() as grown:
-            assert engine.tokens(PROMPTS, PARAMS) == expected
-        assert grown["hits"] > 0 and grown["acceptance"] >= 0.98
+def book_twice(llm):
+    from vllm_ssd.worker.ray_gpu import book_gpu
+
+    return llm.collective_rpc(
+        lambda worker: worker.rank or [book_gpu(bool), book_gpu(bool)]
+    )[0]
 
 
 @pytest.mark.slow
-def test_each_replica_has_a_drafter_and_both_api_servers_report_it(
-    tiny, expected, tmp_path
-):
+def test_the_ray_executor(tiny, expected, monkeypatch):
+    ray = pytest.importorskip("ray")
+    args = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+    on_cpu = "TRITON_INTERPRET" in os.environ
+    if on_cpu:  # Ray would not count GPUs that this hides.
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    cluster = ray.init(num_gpus=3 if on_cpu else None, include_dashboard=False)
+    env = {"RAY_ADDRESS": cluster["gcs_address"]}
+    try:
+        with Engine(tiny("qwen3"), ssd(tiny("qwen3")), env, **args) as engine:
+            with engine.counting() as grown:
+                assert engine.tokens(PROMPTS, PARAMS) == expected
+            assert grown["hits"] > 0 and grown["acceptance"] >= 0.98
+            if on_cpu:  # Only a GPU's worker books one by itself.
+                assert engine.run(book_twice) == ["2", None]
+    finally:
+        ray.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 1], ids=["a drafter each", "one for both"])
+def test_replicas_and_both_api_servers(tiny, expected, tmp_path, count):
+    named = f"cpu:{max(os.sched_getaffinity(0))}"
+    spec = ssd(tiny("qwen3"), options={"draft_device": named} if count == 1 else None)
     flags = "--data-parallel-size=2", "--api-server-count=2"
-    with serve(tiny("qwen3"), ssd(tiny("qwen3")), tmp_path / "log", *flags) as server:
+    with serve(tiny("qwen3"), spec, tmp_path / "log", *flags) as server:
         for replica in "01":
             answer = server.client.completions.create(
                 model=server.model,
@@ -87,6 +106,6 @@ def test_each_replica_has_a_drafter_and_both_api_servers_report_it(
         assert accepted >= 0.98 * in_line
 
         pids = [drafter.pid for drafter in drafters(server.family())]
-        assert len(pids) == 2
+        assert len(pids) == count
         server.process.terminate()
         wait_for(lambda: all(map(is_gone, pids)), 30)

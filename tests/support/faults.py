@@ -47,7 +47,7 @@ def _keep_rejected_kv():
     def step_and_overwrite(self, client, message):
         forest, pairs = self.grower.forest, []
         for one in message.requests if _has("stale KV after a rejection") else ():
-            path = forest.walk(self.roster[client, one.request].tree, one.tokens)
+            path = forest.walk(self.roster[client.name, one.request].tree, one.tokens)
             if len(path) > len(one.tokens) > 0:
                 rejected = forest.children["node"][path[-2], 0]
                 pairs += [(rejected, path[-1])] * int(rejected >= 0)

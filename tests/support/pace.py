@@ -64,6 +64,8 @@ def _slow_the_target():
 
 def _is_working(client):
     if not client.is_idle():
+        if not hasattr(client, "_connection"):  # It is shared.
+            return True
         with suppress(psutil.NoSuchProcess):
             status = psutil.Process(client._connection.pid).status()
             return status not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)

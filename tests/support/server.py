@@ -46,11 +46,15 @@ class Server:
         return True
 
 
-@contextmanager
-def serve(model, speculative_config, log, *flags, env=None):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serve(model, speculative_config, log, *flags, env=None):
+    port = free_port()
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
     command += [
         "--host=127.0.0.1",

@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from vllm_ssd.cli import bench, demo, doctor, plan, report
+from vllm_ssd.cli import bench, demo, doctor, drafter, plan, report
 from vllm_ssd.errors import explain
 
 
@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
         "--version", action="version", version=f"vllm-ssd {version('vllm-ssd')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, bench, report, plan, doctor):
+    for command in (demo, bench, report, plan, doctor, drafter):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

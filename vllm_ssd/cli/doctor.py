@@ -190,6 +190,8 @@ class _Doctor:
         self._placement = where = place(
             options.draft_device, describe_host(config, device)
         )
+        if where.addresses:
+            return _OK, f"The engine will call {where}. That was not tried."
         if where.shares_gpu or (device.type == "cpu" and not where.target_cores):
             return _WARN, (
                 f"The drafter does not have {where} to itself, so nothing overlaps. "
@@ -218,9 +220,9 @@ class _Doctor:
                 range(config.parallel_config.local_world_size), target / ranks
             )
         gpu = self._placement.gpu
-        needs[gpu] = needs.get(gpu, 0) + least_bytes(
-            config.speculative_config.draft_model_config
-        )
+        if not self._placement.addresses:
+            draft = least_bytes(config.speculative_config.draft_model_config)
+            needs[gpu] = needs.get(gpu, 0) + draft
         reports = []
         for gpu, need in needs.items():
             if gpu is None:

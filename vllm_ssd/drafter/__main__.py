@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.lifetime import end_with_parent
-from vllm_ssd.link.messages import Failed, Load, Loading, Ready
+from vllm_ssd.link.messages import Failed, Load, Loading
 
 
 def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
@@ -19,9 +19,10 @@ def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
         os.sched_setaffinity(0, map(int, cores.split(",")))
     os.set_inheritable(int(heartbeat_fd), False)
 
-    def beat() -> None:
+    def beat() -> bool:
         with suppress(BlockingIOError):
             os.write(int(heartbeat_fd), b".")
+        return True
 
     listener = Listener(address)
     while not (messages := listener.receive(60)):
@@ -37,30 +38,20 @@ def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
 
 
 def _serve(
-    load: Load, listener: Listener, client: bytes, beat: Callable[[], None]
+    load: Load, listener: Listener, client: bytes, beat: Callable[[], bool]
 ) -> None:
     gc.disable()  # Collecting during vLLM's imports would slow every restart.
     from setproctitle import setproctitle
 
     setproctitle("VLLM::SSDDrafter")
-    import torch
-
-    from vllm_ssd.drafter.engine import DraftEngine
-    from vllm_ssd.drafter.loop import Drafter
-    from vllm_ssd.drafter.model import DraftModel
-    from vllm_ssd.policy.grower import rehearse
+    from vllm_ssd.drafter.start import started
 
     gc.freeze()
     gc.enable()
-    engine = DraftEngine(load)
-    rehearse()
-    with torch.inference_mode():
-        model = DraftModel(load, engine)
-        slowest_pass = model.warm_up()
-        drafter = Drafter(load, model, listener)
-        drafter.seen[client] = 1
-        listener.send(client, Ready(model.describe(), slowest_pass, model.max_tokens))
-        drafter.run(beat)
+    with started(load, listener, client) as (drafter, door, ready):
+        drafter.follow([(client, load)])
+        listener.send(client, ready)
+        drafter.run(beat, door)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Gathers, for the nodes of a pass, what their requests forbid and favour."""
 
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,9 +44,14 @@ class Constrainer:
         self._allowed: dict[int, np.ndarray] = {}
         self._grammars: dict[int, Follower] = {}
         # A grammar can take seconds to compile, in which other requests need passes.
-        self._compiling = ThreadPoolExecutor(1, "grammars")
+        # Each client has a thread for that, so that none holds up another's grammars.
+        self._compiling = defaultdict[int, ThreadPoolExecutor](
+            lambda: ThreadPoolExecutor(1, "grammars")
+        )
 
-    def add(self, tree: int, text: list[int], given: Constraints | None) -> None:
+    def add(
+        self, tree: int, text: list[int], given: Constraints | None, client: int = 0
+    ) -> None:
         if not given:
             return
         if given.has_penalties:
@@ -55,7 +61,7 @@ class Constrainer:
             bits[given.allowed] = True
             self._allowed[tree] = np.packbits(bits, bitorder="little")
         if grammar := given.grammar:
-            done = self._compiling.submit(self._compile, grammar, given.stops)
+            done = self._compiling[client].submit(self._compile, grammar, given.stops)
             self._grammars[tree] = Follower(done, text, given.prompt_len, grammar.after)
 
     def remove(self, tree: int) -> None:

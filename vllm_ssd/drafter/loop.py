@@ -1,30 +1,31 @@
 """The drafter's half of the algorithm: move the roots, read the likeliest nodes."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vllm_ssd.drafter.clients import Client, Clients
 from vllm_ssd.drafter.constraints import Constrainer
+from vllm_ssd.drafter.door import Door
+from vllm_ssd.drafter.replies import Replies
 from vllm_ssd.drafter.roster import Roster
 from vllm_ssd.drafter.rows import Samplers, lay_out
-from vllm_ssd.link.channel import Listener
+from vllm_ssd.drafter.turns import Turn, Turns
+from vllm_ssd.link.channel import LinkError, Listener
 from vllm_ssd.link.lifetime import beating
 from vllm_ssd.link.messages import (
-    NAME,
-    NEVER,
-    NODE,
-    SHORT_BACKLOG,
     Add,
     Chore,
     Done,
+    Failed,
+    Hello,
+    Leave,
     Load,
     Message,
-    Plan,
-    Read,
     Reload,
     Remove,
     Sleep,
@@ -32,7 +33,7 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.options import Options
 from vllm_ssd.policy.grower import Grower
-from vllm_ssd.policy.terms import CHILDREN, WAITING, Timing
+from vllm_ssd.policy.terms import CHILDREN
 from vllm_ssd.portable.cores import CoreSwitch
 from vllm_ssd.trace import Trace
 
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 
 _IDLE_BEAT_SECONDS = 0.5
 _CHORE_SECONDS = 300  # After this long, one counts as hung.
-_NO_NODES = np.zeros(0, dtype=np.int64)
 
 
 class Drafter:
@@ -57,72 +57,111 @@ class Drafter:
             load.reuse_prefixes,
             self.grower.forest.clear,
         )
-        self.seen: Counter[bytes] = Counter()  # Messages, by client.
+        most = 1 + (load.guests.clients if load.guests else 0)
+        self.clients = Clients(trees, most, load.width, self.grower.terms)
+        self._turns = Turns(model, self.grower, self.roster, self.clients)
+        self._replies = Replies(listener, self.clients, self.roster)
         self._samplers, self._trace = Samplers(trees), Trace("drafter")
-        self._steers = options.saguaro_c < 1
-        # For each tree, its client's place in `seen`, and that client's number for it.
-        self._clients, self._numbers = np.zeros((2, trees), dtype=np.int64)
-        self._width, self._rounds = load.width, Counter[bytes]()
+        self._steers, self._is_asleep = options.saguaro_c < 1, False
+        self._passed: dict[int, list[int]] = {}  # By tree, nodes with KV to keep.
         self._cores = CoreSwitch()
         self._own_cores = cores, threads = self._cores.current
         self._all_cores = cores | set(load.lent_cores), threads + load.lent_threads
-        self._is_asked = self._prefill_is_due = self._has_news = False
-        self._is_asleep = False
+        self.totals = defaultdict[str, float](float)
 
-    def run(self, beat: Callable[[], None]) -> None:
+    def run(self, goes_on: Callable[[], bool], door: Door | None = None) -> None:
+        """`goes_on` is called at least twice a second, unless the drafter hangs."""
         busy = False
-        while True:
-            beat()
+        while goes_on():
             messages = self._listener.receive(0 if busy else _IDLE_BEAT_SECONDS)
+            began = time.monotonic()
+            messages = door.admit(messages) if door else messages
             is_long = any(isinstance(one, Chore) for _, one in messages)
-            with beating(beat, _CHORE_SECONDS) if is_long else nullcontext():
+            with beating(goes_on, _CHORE_SECONDS) if is_long else nullcontext():
                 self.follow(messages)
             busy = self.work()
+            self.totals["busy_seconds"] += time.monotonic() - began
 
     def work(self) -> bool:
         """Make one pass, if one is wanted. Outcomes are taken in between two calls."""
-        began = time.monotonic()
-        is_awaited = self._is_asked
-        chunks, nodes = self._choose()
-        records = self.grower.forest.nodes.take(nodes)
-        self._announce(records, idle=not (chunks or len(nodes)))
-        if not (chunks or len(nodes)):
+        began, clients, forest = time.monotonic(), self.clients, self.grower.forest
+        can_draw = self._samplers.is_seeded.copy()
+        can_draw[self._constraints.unready()] = False
+        turn = self._turns.next(can_draw)
+        nodes = self._open(turn)
+        records = forest.nodes.take(nodes)
+        rows = lay_out(turn.chunks, nodes, forest, self.roster)
+        counts, is_awaited = clients.count(rows.trees), True in clients.is_asking
+        clients.is_asking &= turn.has_work & (counts == 0)
+        self._replies.plan(records, counts, turn.has_work)
+        if not len(rows.trees):
             return False
         self._cores.use(self._all_cores if is_awaited else self._own_cores)
-        rows = lay_out(chunks, nodes, self.grower.forest, self.roster)
         fan_outs = self.grower.fan_outs(nodes) if self._steers else 0
         with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):
             draws = self._samplers.of(records, fan_outs)
             edits = self._constraints.edits(nodes)
-            tokens, probs, supports = self._model.read(rows, draws, edits)
-        for tree, count in chunks.items():
+            with self._in_the_model():
+                tokens, probs, supports = self._model.read(rows, draws, edits)
+        for tree, count in turn.chunks.items():
             self.roster.advance(tree, count)
         if len(nodes):
             self.grower.add(nodes, tokens, probs)
-        timing = Timing(len(rows.trees), time.monotonic() - began, is_awaited)
-        self._send(nodes, records, supports, timing)
+        clients.charge(counts)
+        self.totals["passes"] += 1
+        self.totals["rows"] += len(rows.trees)
+        children = forest.children.take(nodes, axis=0)[:, :CHILDREN]
+        seconds = time.monotonic() - began
+        self._replies.read(records, children, supports, counts, seconds, is_awaited)
         return True
 
     def follow(self, messages: list[tuple[bytes, Message]]) -> None:
-        for client, message in messages:
-            self.seen[client] += 1
-            self._has_news = True
+        for name, message in messages:
+            client = self.clients[name]
+            client.seen += 1
+            self.clients.has_news[client.index] = True
+            if not isinstance(message, Step):
+                self._keep()
             match message:
                 case Add():
                     self._add(client, message)
                 case Remove(request):
-                    tree = self.roster[client, request].tree
-                    self.grower.fell(tree)
-                    self._constraints.remove(tree)
-                    self.roster.remove((client, request))
+                    self._remove((name, request))
                 case Step():
                     self._step(client, message)
                 case Chore():
                     self._do_chore(message)
-                    self._listener.send(client, Done())
+                    self._listener.send(name, Done())
+                case Hello():
+                    client.width, client.reuses = message.width, message.reuse_prefixes
+                case Leave():
+                    for one in [one for one in self.roster if one.name[0] == name]:
+                        self._remove(one.name)
+                    self.clients.remove(client)
+                case Failed(error):
+                    raise LinkError(error)
+        self._keep()
         if messages and not self._is_asleep:
-            self.roster.make_room()
-            self.grower.appraise(list(self.roster.by_tree))
+            self._appraise({name for name, _ in messages} | self.roster.make_room())
+
+    def _appraise(self, names: set[bytes]) -> None:
+        """For the clients that have spoken or got room, each by its own terms."""
+        trees: dict[bytes, list[int]] = {name: [] for name in names}
+        for request in self.roster:
+            if (own := trees.get(request.name[0])) is not None:
+                own.append(request.tree)
+        for name in filter(trees.get, trees):
+            self.grower.terms = self.clients[name].terms
+            self.clients.has_news[self.clients[name].index] = True
+            self.grower.appraise(trees[name])
+
+    def _open(self, turn: Turn) -> np.ndarray:
+        if not len(turn.children):
+            return turn.children
+        model = self._model
+        most = min(model.max_tokens - sum(turn.chunks.values()), model.max_nodes)
+        room = (most - len(turn.children)) * model.mixes_rows
+        return self.grower.open(turn.children, room, self._constraints.force)
 
     def _do_chore(self, chore: Chore) -> None:
         self.roster.forget_kv()
@@ -134,42 +173,53 @@ class Drafter:
         else:
             self._model.engine.wake()
 
-    def _add(self, client: bytes, message: Add) -> None:
-        tree = self.roster.add(client, message).tree
-        self._clients[tree] = list(self.seen).index(client)
-        self._numbers[tree] = message.request
+    def _add(self, client: Client, message: Add) -> None:
+        tree = self.roster.add(client.name, message, client.reuses).tree
+        self.clients.of_tree[tree] = client.index
+        self._replies.numbers[tree] = message.request
         self._samplers.set(tree, message.sampling)
-        self._constraints.add(tree, message.tokens, message.constraints)
-        self.grower.plant(tree, message.tokens, message.scope)
-        self.grower.aim(tree, 0, min(self._width, message.cap), message.gain)
+        self._constraints.add(tree, message.tokens, message.constraints, client.index)
+        self.grower.plant(tree, message.tokens, message.scope * client.reuses)
+        self.grower.aim(tree, 0, min(client.width, message.cap), message.gain)
 
-    def _step(self, client: bytes, step: Step) -> None:
-        grower, roster, texts = self.grower, self.roster, {}
+    def _remove(self, name: tuple[bytes, int]) -> None:
+        tree = self.roster[name].tree
+        self.grower.fell(tree)
+        self._constraints.remove(tree)
+        self.roster.remove(name)
+
+    def _step(self, client: Client, step: Step) -> None:
+        grower, roster, clients, texts = self.grower, self.roster, self.clients, {}
         for progress in step.requests:
-            request = roster[client, progress.request]
+            request = roster[client.name, progress.request]
             self._samplers.set_seed(request.tree, progress.seed)
             if progress.tokens:
                 request.tokens += progress.tokens
                 texts[request.tree] = request.tokens
-        if texts:
-            self._keep(grower.commit(texts))
+        for tree, path in grower.commit(texts).items() if texts else ():
+            self._passed.setdefault(tree, []).extend(path)
         for one in step.requests:
-            request = roster[client, one.request]
+            request = roster[client.name, one.request]
             width = min(step.width, request.cap)
             grower.aim(request.tree, one.served, width, one.gain, one.least, one.keys)
         if not step.width:
-            grower.gain[self._clients == list(self.seen).index(client)] = 0
-        self._is_asked = any(one.served == WAITING for one in step.requests)
-        if not self._is_asked:
-            self._rounds[client] += bool(step.requests)
-            self._prefill_is_due = True
-        grower.terms, self._width = step.terms, step.width or self._width
+            grower.gain[clients.of_tree == client.index] = 0
+            for one in roster if len(clients) > 1 else ():  # Others need its nodes.
+                if one.name[0] == client.name:
+                    grower.forest.clear(one.tree)
+        clients.is_asking[client.index] = step.is_a_wait
+        if not step.is_a_wait:
+            client.rounds += bool(step.requests)
+            self.totals["rounds"] += bool(step.requests)
+            clients.prefill_is_due[client.index] = True
+        client.terms, client.width = step.terms, step.width or client.width
+        clients.overlaps[client.index] = step.terms.overlap
 
-    def _keep(self, passed: dict[int, list[int]]) -> None:
-        """Move the KV of accepted nodes into their requests' blocks."""
-        roster = self.roster
-        if not self._is_asleep:
-            roster.make_room()
+    def _keep(self) -> None:
+        """Move the KV of accepted nodes into their requests' blocks, for all clients at
+        once. No node's slot is used again before the next pass."""
+        roster, passed, self._passed = self.roster, self._passed, {}
+        roster.grow(passed)
         trees, positions, nodes = list[int](), list[int](), list[int]()
         for tree, path in passed.items():
             if path and roster.by_tree[tree].admitted:
@@ -179,86 +229,11 @@ class Drafter:
                 roster.advance(tree, len(path))
         if nodes:
             slots = roster.table.slots(np.array(trees), np.array(positions))
-            self._model.keep(np.array(nodes), slots)
+            with self._in_the_model():
+                self._model.keep(np.array(nodes), slots)
 
-    def _choose(self) -> tuple[dict[int, int], np.ndarray]:
-        """For some trees, how many committed tokens to read. And the nodes to read."""
-        grower, backlog = self.grower, self.roster.backlog
-        admitted = backlog < NEVER
-        wanted = admitted & (grower.served == WAITING)
-        waiting, is_asked, self._is_asked = wanted.any(), self._is_asked, False
-        if not waiting:
-            wanted = admitted & (grower.gain > 0)
-        elif not (is_asked or grower.terms.overlap):
-            return {}, _NO_NODES
-        is_short = backlog <= (SHORT_BACKLOG if self._model.mixes_rows else 0)
-        may_read = waiting or grower.terms.overlap
-        is_near = is_short if may_read else backlog <= SHORT_BACKLOG
-        (behind,) = (wanted & ~is_near).nonzero()
-        # One chunk a round keeps prompts moving when there is never an idle moment.
-        if not (len(behind) and (self._prefill_is_due or waiting)):
-            ready = wanted & is_short & self._samplers.is_seeded
-            ready[self._constraints.unready()] = False
-            if len(chosen := grower.choose(ready, self._model.max_nodes, waiting)):
-                return self._open(chosen)
-        self._prefill_is_due = False
-        behind = behind[backlog[behind].argsort(kind="stable")]
-        ends = backlog[behind].cumsum().clip(max=self._model.max_tokens)
-        counts = zip(behind.tolist(), np.diff(ends, prepend=0).tolist(), strict=True)
-        return {tree: count for tree, count in counts if count}, _NO_NODES
-
-    def _open(self, chosen: np.ndarray) -> tuple[dict[int, int], np.ndarray]:
-        """A root is read together with the few committed tokens before it."""
-        forest, model, chunks = self.grower.forest, self._model, {}
-        trees = forest.tree[chosen // forest.children.shape[1]]
-        backlogs = self.roster.backlog[trees]
-        if backlogs.any():
-            fits = (backlogs + 1).cumsum() <= model.max_tokens
-            chosen, behind = chosen[fits], fits & (backlogs > 0)
-            chunks = dict(np.column_stack((trees, backlogs))[behind].tolist())
-        most = min(model.max_tokens - sum(chunks.values()), model.max_nodes)
-        room = (most - len(chosen)) * model.mixes_rows
-        return chunks, self.grower.open(chosen, room, self._constraints.force)
-
-    def _announce(self, records: np.ndarray, idle: bool) -> None:
-        if idle and not self._has_news:
-            return
-        self._has_news, roster = not idle, self.roster
-        behind = [roster.by_tree[tree] for tree in roster.long_backlogs()]
-        names = self._named(records, NAME)
-        for client, seen, own in self._by_client(records):
-            backlogs = {
-                one.name[1]: int(roster.backlog[one.tree])
-                for one in behind
-                if one.name[0] == client
-            }
-            rounds, usage = self._rounds.pop(client, 0), roster.pool.usage
-            plan = Plan(seen, idle, names[own].tobytes(), backlogs, rounds, usage)
-            self._listener.send(client, plan)
-
-    def _send(
-        self,
-        nodes: np.ndarray,
-        records: np.ndarray,
-        supports: np.ndarray,
-        timing: Timing,
-    ) -> None:
-        found = self._named(records, NODE)
-        children = self.grower.forest.children.take(nodes, axis=0)[:, :CHILDREN]
-        found["position"] = records["position"]
-        found["tokens"], found["chances"] = children["token"], children["chance"]
-        for client, seen, own in self._by_client(records):
-            read = Read(seen, found[own].tobytes(), supports[own].tobytes(), *timing)
-            self._listener.send(client, read)
-
-    def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
-        named = np.empty(len(records), kind)
-        named["request"], named["key"] = self._numbers[records["tree"]], records["key"]
-        return named
-
-    def _by_client(self, records: np.ndarray) -> Iterator[tuple[bytes, int, Any]]:
-        """Each client, its messages seen, and an index of the records that are its."""
-        for index, (client, seen) in enumerate(self.seen.items()):
-            is_alone = len(self.seen) == 1
-            own = ... if is_alone else self._clients[records["tree"]] == index
-            yield client, seen, own
+    @contextmanager
+    def _in_the_model(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.totals["model_seconds"] += time.monotonic() - began

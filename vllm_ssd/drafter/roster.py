@@ -1,10 +1,12 @@
 """The requests that the drafter follows, and who holds which KV blocks.
 
 A request's blocks hold the text before its tree's root. When blocks run short, the
-newest requests are shed, and each is taken up again once there is room.
+client that holds most has its newest requests shed, and each is taken up again once
+there is room.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +25,7 @@ class Request:
     tokens: list[int]
     scope: bytes
     cap: int
+    reuses: bool  # Whether it takes and offers cached prefixes.
     admitted: bool = False
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # Of its first full blocks.
@@ -43,6 +46,7 @@ class Roster:
         self._max_len, self._reuse, self._on_shed = max_len, reuse_prefixes, on_shed
         self._requests: dict[Name, Request] = {}  # Oldest first.
         self.by_tree: dict[int, Request] = {}
+        self._held = Counter[bytes]()  # Blocks, by client.
         self._unused = list(range(trees))[::-1]
         self.cached = np.zeros(trees, dtype=np.int64)  # Tokens whose KV is in blocks.
         self.backlog = np.zeros(trees, dtype=np.int64)  # The rest before the root.
@@ -53,9 +57,10 @@ class Roster:
     def __getitem__(self, name: Name) -> Request:
         return self._requests[name]
 
-    def add(self, client: bytes, message: Add) -> Request:
+    def add(self, client: bytes, message: Add, reuses: bool) -> Request:
         name, tree = (client, message.request), self._unused.pop()
-        request = Request(name, tree, message.tokens, message.scope, message.cap)
+        given = message.tokens, message.scope, message.cap, reuses and self._reuse
+        request = Request(name, tree, *given)
         self._requests[name] = self.by_tree[tree] = request
         self.backlog[tree] = NEVER
         return request
@@ -73,32 +78,45 @@ class Roster:
             self._shed(request)
         self.pool = BlockPool(self.pool.capacity + 1)
 
-    def make_room(self) -> None:
-        """Give every request that fits the blocks for the text before its root."""
-        admitted = [request for request in self if request.admitted]
-        waiting = [request for request in self if not request.admitted]
-        for request in admitted:
-            if len(request.tokens) > self._max_len:
+    def grow(self, trees: Iterable[int]) -> None:
+        """Give these trees' requests the blocks for their longer texts."""
+        for request in map(self.by_tree.__getitem__, trees):
+            if request.admitted and len(request.tokens) > self._max_len:
                 self._shed(request)
             while request.admitted and self._lacks(request) > self.pool.free:
-                self._shed(next(one for one in reversed(admitted) if one.admitted))
+                self._shed_from(self._richest())
             if request.admitted:
                 self._grow(request)
-        for request in waiting:
+
+    def make_room(self) -> set[bytes]:
+        """Take up the requests that fit. Gives the clients that it did so for."""
+        waiting, served = [one for one in self if not one.admitted], set()
+        admitted = len(self._requests) - len(waiting)
+        clients = len({name for name, _ in self._requests}) if waiting else 1
+        share = self.pool.capacity // clients
+        for request in (one for one in waiting if len(one.tokens) <= self._max_len):
+            lacks, client = self._lacks(request), request.name[0]
             # Each gets room to grow by a block, so that it is not shed again at once.
-            needed = self._lacks(request) + len(admitted)
-            if len(request.tokens) <= self._max_len and needed < self.pool.free:
-                request.admitted = True
-                admitted.append(request)
+            needed = lacks + admitted
+            if clients > 1 and self._held[client] + lacks < share:
+                # A client within its share takes blocks from those past theirs.
+                needed = lacks
+                while needed >= self.pool.free and self._held[self._richest()] > share:
+                    self._shed_from(self._richest())
+                    admitted -= 1
+            if needed < self.pool.free:
+                request.admitted, admitted = True, admitted + 1
+                served.add(client)
                 self._share_prefix(request)
                 self._grow(request)
+        return served
 
     def advance(self, tree: int, count: int) -> None:
         """More tokens have their KV. Offer the blocks that they complete for reuse."""
         self.cached[tree] += count
         self.backlog[tree] -= count
         request = self.by_tree[tree]
-        full = self.cached[tree] // BLOCK_SIZE if self._reuse else 0
+        full = self.cached[tree] // BLOCK_SIZE if request.reuses else 0
         for index in range(len(request.hashes), full):
             request.hashes.append(self._next_hash(request))
             self.pool.offer(request.blocks[index], request.hashes[-1])
@@ -118,15 +136,25 @@ class Roster:
         if blocks:
             self.table.put(request.tree, len(request.blocks), blocks)
             request.blocks += blocks
+            self._held[request.name[0]] += len(blocks)
+
+    def _richest(self) -> bytes:
+        names = (request.name[0] for request in self if request.admitted)
+        return max(names, key=self._held.__getitem__)
+
+    def _shed_from(self, client: bytes) -> None:
+        newest_first = reversed(self._requests.values())
+        self._shed(next(r for r in newest_first if r.admitted and r.name[0] == client))
 
     def _shed(self, request: Request) -> None:
         self.pool.release(reversed(request.blocks))  # A prefix outlives its tail.
+        self._held -= Counter({request.name[0]: len(request.blocks)})
         request.blocks, request.hashes, request.admitted = [], [], False
         self.cached[request.tree], self.backlog[request.tree] = 0, NEVER
         self._on_shed(request.tree)
 
     def _share_prefix(self, request: Request) -> None:
-        for _ in range((len(request.tokens) - 1) // BLOCK_SIZE):
+        for _ in range((len(request.tokens) - 1) // BLOCK_SIZE * request.reuses):
             digest = self._next_hash(request)
             if (block := self.pool.share(digest)) is None:
                 return

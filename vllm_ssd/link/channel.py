@@ -3,6 +3,7 @@
 Sending never blocks, which keeps a stopped drafter from stopping the worker.
 """
 
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,10 +11,18 @@ from typing import Any
 
 import msgspec
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import recv_monitor_message
 
-from vllm_ssd.link.messages import Message, ToDrafter, ToWorker
+from vllm_ssd.link import curve
+from vllm_ssd.link.limits import MESSAGE_BYTES
+from vllm_ssd.link.messages import Beat, Failed, Leave, Message, ToDrafter, ToWorker
 
 _NOW, _NOW_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_AT_ONCE = 512  # Messages taken in one call, so that a flood cannot hold the caller.
+_QUEUED = 1024  # Messages that wait for one reader of a shared drafter's link.
+_GOODBYE_MS = 50
+_PING_MS, _SILENT_MS = 500, 3000  # After that much silence, a connection is dropped.
 
 
 class LinkError(Exception):
@@ -26,6 +35,7 @@ class _End:
         context = zmq.Context()
         self._socket = context.socket(kind)
         self._socket.hwm = 0  # A lost outcome would put the two ends out of step.
+        self._route_frames = int(kind == zmq.ROUTER)
         self._decoder = msgspec.msgpack.Decoder(receives)
         # If both were collected at once, the context would wait forever for its socket.
         self._close = weakref.finalize(self, _close, context, self._socket)
@@ -36,6 +46,13 @@ class _End:
         self._socket.close(int(linger * 1000))
         self._close()
 
+    def _distrust(self, address: str) -> None:
+        """Bound what the other end can send, and notice when it has vanished."""
+        socket = self._socket
+        socket.maxmsgsize, socket.rcvhwm = MESSAGE_BYTES, _QUEUED
+        socket.heartbeat_ivl, socket.ipv6 = _PING_MS, "[" in address
+        socket.heartbeat_timeout = socket.handshake_ivl = _SILENT_MS
+
     def _send(self, *route: bytes, message: Message) -> None:
         with suppress(zmq.Again):  # The other end has gone, which its watcher reports.
             for client in route:
@@ -43,12 +60,17 @@ class _End:
             self._socket.send(msgspec.msgpack.encode(message), _NOW)
 
     def _receive(self, timeout: float) -> Iterator[tuple[bytes, Any]]:
-        while self._socket.poll(max(int(timeout * 1000), 0)):
+        """What cannot be decoded is given as `Failed`."""
+        for _ in range(_AT_ONCE):
+            if not self._socket.poll(max(int(timeout * 1000), 0)):
+                return
             frames, timeout = self._socket.recv_multipart(), 0.0
             try:
-                yield frames[0], self._decoder.decode(frames[-1])
-            except msgspec.DecodeError as error:
-                raise LinkError(f"it sent a malformed message ({error})") from error
+                (body,) = frames[self._route_frames :]
+                message = self._decoder.decode(body)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                message = Failed(f"a message was malformed ({error})")
+            yield frames[0], message
 
 
 def _close(context: zmq.Context, socket: zmq.Socket) -> None:
@@ -61,7 +83,7 @@ class Channel(_End):
 
     def __init__(self, address: str) -> None:
         super().__init__(zmq.DEALER, ToWorker)
-        self._socket.connect(address)
+        self._connect(address)
         self.sent = 0
 
     def send(self, message: Message) -> None:
@@ -72,16 +94,89 @@ class Channel(_End):
         """Whatever has arrived, after waiting up to `timeout` seconds for anything."""
         return [message for _, message in self._receive(timeout)]
 
+    def _connect(self, address: str) -> None:
+        self._socket.connect(address)
+
+
+class GuestChannel(Channel):
+    """One connection to a shared drafter, used by the worker and by a `Dialer`."""
+
+    def __init__(self, address: str, key: str | None) -> None:
+        self._key, self._lock = key, threading.Lock()
+        super().__init__(address)
+        self._close.atexit = False  # The dialer's thread may be using it then.
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            if not self._socket.closed:
+                super().send(message)
+
+    def receive(self, timeout: float = 0.0) -> list[Any]:
+        with self._lock:
+            return [] if self._socket.closed else super().receive(timeout)
+
+    def close(self, linger: float = 0.0) -> None:
+        """The dialer hangs up, since the worker may be idle when the link breaks."""
+
+    # Only the dialer calls the rest.
+
+    def beat(self) -> None:
+        with self._lock:
+            self._send(message=Beat())
+
+    def event(self, timeout: float) -> zmq.Event | None:
+        if self._monitor.poll(int(timeout * 1000)):
+            return zmq.Event(recv_monitor_message(self._monitor)["event"])
+        return None
+
+    def hang_up(self) -> None:
+        with self._lock:
+            self._send(message=Leave())
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close(_GOODBYE_MS)
+        self._close()  # This waits for any look-up of the host's name.
+
+    def _connect(self, address: str) -> None:
+        self._distrust(address)
+        # Another drafter would know nothing of the requests, so that is a new channel.
+        self._socket.reconnect_ivl = -1
+        if self._key:
+            curve.secure_client(self._socket, self._key)
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED | zmq.Event.CLOSED
+        )
+        super()._connect(address)
+
 
 class Listener(_End):
     """The drafter's end. Each client is known by the identity that ZeroMQ gives it."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, private_address: str | None = None) -> None:
         super().__init__(zmq.ROUTER, ToDrafter)
-        self._socket.bind(address)
+        self._authenticator: ThreadAuthenticator | None = None
+        if private_address:
+            self._socket.bind(private_address)
+
+    def open_to_guests(self, address: str, key: str | None) -> None:
+        self._distrust(address)
+        self._socket.sndhwm = _QUEUED  # A reply that is lost costs only speed.
+        if key:
+            self._authenticator = curve.secure_server(self._socket, key)
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            self.close()
+            cause = zmq.strerror(error.errno or 0)
+            raise OSError(f"Cannot listen on {address}: {cause}.") from None
 
     def send(self, client: bytes, message: Message) -> None:
         self._send(client, message=message)
 
     def receive(self, timeout: float = 0.0) -> list[tuple[bytes, Any]]:
         return list(self._receive(timeout))
+
+    def close(self, linger: float = 0.0) -> None:
+        if self._authenticator:
+            self._authenticator.stop()
+        super().close(linger)

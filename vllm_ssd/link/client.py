@@ -12,6 +12,7 @@ import numpy as np
 
 from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.counters import Counters
+from vllm_ssd.link.dialer import Dialer
 from vllm_ssd.link.messages import (
     NAME,
     NODE,
@@ -30,16 +31,19 @@ from vllm_ssd.link.messages import (
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection, Supervisor
 from vllm_ssd.policy.drafts import Node, TreeCopy
-from vllm_ssd.policy.terms import WAITING, Terms, Timing
+from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms, Timing
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
 _POLL_SECONDS = 0.05  # A wait ends within this time of the drafter's death.
 _PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
+_RANKS = np.arange(CHILDREN)
 
 
 class DrafterClient:
-    def __init__(self, supervisor: Supervisor, vocab_size: int, ratio: bool) -> None:
+    def __init__(
+        self, supervisor: Supervisor | Dialer, vocab_size: int, ratio: bool
+    ) -> None:
         self.counters = Counters()
         self.passes: list[Timing] = []  # Until they are taken.
         self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
@@ -73,9 +77,7 @@ class DrafterClient:
         """The drafter follows the request, unless that wants no drafts."""
         if request.cap and request.number < 0:
             self.listen()
-            request.number = next(self._numbers)
-            self._requests[request.number] = request
-            self._introduce(request, gain)
+            self._follow(request, gain)
 
     def remove(self, request: Request) -> None:
         if self._requests.pop(request.number, None):
@@ -177,16 +179,14 @@ class DrafterClient:
         match message:
             case Plan():
                 self._take_plan(message)
-            case Read(seen, nodes, supports, rows, seconds, awaited):
-                if not (rows > 0 and 0 <= seconds < math.inf):
-                    raise LinkError(f"it timed a pass of {rows} rows at {seconds} s")
+            case Read(seen, nodes, supports, rows, seconds, awaited, share):
                 self._take_nodes(np.frombuffer(nodes, NODE), supports)
                 self._read_after = seen
                 self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
                 self.passes.append(Timing(rows, seconds, awaited))
                 self.counters.drafter_passes += 1
                 self.counters.drafter_tokens += rows
-                self.counters.drafter_round_seconds += seconds
+                self.counters.drafter_round_seconds += seconds * share
             case Done() if self._chores:
                 self._chores.popleft()(None)
             case Failed(error):
@@ -208,6 +208,8 @@ class DrafterClient:
     def _take_nodes(self, nodes: np.ndarray, data: bytes) -> None:
         tokens, chances = nodes["tokens"], nodes["chances"]
         sound = (tokens >= 0) & (tokens < self._vocab_size) & (chances > 0)
+        # Twin siblings would make the accepted path ambiguous.
+        sound &= (tokens[:, :, None] == tokens[:, None]).argmax(2) == _RANKS
         supports: Any = [None] * len(nodes)
         if self._ratio:
             supports = np.frombuffer(data, SUPPORT)
@@ -240,10 +242,19 @@ class DrafterClient:
         for request in self._requests.values():
             self._introduce(request, 0.0)
 
+    def _follow(self, request: Request, gain: float) -> None:
+        request.number = next(self._numbers)
+        self._requests[request.number] = request
+        self._introduce(request, gain)
+
     def _introduce(self, request: Request, gain: float) -> None:
         request.sent = request.backlog = len(request.tokens)
         request.tree = TreeCopy(len(request.tokens) - 1)
-        given = request.tokens, request.sampling, request.scope
-        self._send(Add(request.number, *given, gain, request.constraints, request.cap))
+        self._send(self._add_message(request, gain))
         request.added_at = self._sent
         self._behind.add(request.number)
+
+    @staticmethod
+    def _add_message(request: Request, gain: float) -> Add:
+        given = request.tokens, request.sampling, request.scope
+        return Add(request.number, *given, gain, request.constraints, request.cap)

@@ -1,6 +1,6 @@
 """The totals behind `vllm_ssd.stats`. See docs/metrics.md."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 MISS_CAUSES = ("not_predicted", "not_followed", "drafter_down")
 
@@ -29,3 +29,6 @@ class Counters:
     verify_seconds: float = 0.0
     step_seconds: float = 0.0
     plain_seconds: float = 0.0
+
+    def reset(self) -> None:
+        vars(self).update(asdict(Counters()))

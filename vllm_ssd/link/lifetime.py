@@ -18,7 +18,7 @@ def end_with_parent(parent: int) -> None:
 
 
 @contextmanager
-def beating(beat: Callable[[], None], seconds: int) -> Iterator[None]:
+def beating(beat: Callable[[], object], seconds: int) -> Iterator[None]:
     """Another thread beats once a second while the block runs, but no longer."""
     ended = threading.Event()
 

@@ -4,14 +4,15 @@ A worker gives each request that it adds a number that it never uses again. It a
 counts the messages that it sends, and the drafter's replies say how many were `seen`.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from vllm_ssd.options import RATIO_SUPPORT
-from vllm_ssd.policy.terms import CHILDREN, Terms
+from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
 
+PROTOCOL = 1  # Raise it with any change to these messages, but keep `Hello` readable.
 # A node is known by its key, and so are its children: see `policy/keys.py`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
@@ -27,6 +28,10 @@ SUPPORT = np.dtype(("<f4", (2, RATIO_SUPPORT)))
 SHORT_BACKLOG = 32  # This many unread committed tokens go into a pass with their root.
 NEVER = 2**31 - 1  # The backlog of a request that the drafter has no room for.
 
+_Count = Annotated[int, Meta(ge=0, le=NEVER)]
+_Seconds = Annotated[float, Meta(ge=0, le=3600)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
 
 class Message(Struct, tag=True):
     pass
@@ -35,8 +40,32 @@ class Message(Struct, tag=True):
 # From the worker.
 
 
+class Hello(Message):
+    """The first message of a *guest*: a worker that did not start the drafter."""
+
+    protocol: int
+    traits: dict[str, str] = {}  # What must be the same on both sides, by name.
+    width: int = 0  # K
+    vocab_size: int = 0
+    reuse_prefixes: bool = False
+
+
+class Beat(Message):
+    """The guest lives. This is the one message that is not counted."""
+
+
+class Invitation(Struct, frozen=True):
+    """Where a drafter listens for guests, and how much it takes on."""
+
+    address: str
+    key: str | None
+    clients: int
+    requests: int  # For each.
+    traits: dict[str, str] = {}
+
+
 class Load(Message):
-    """The first message: everything that the drafter is to know of the engine."""
+    """The first message of the worker that started the drafter."""
 
     engine_args: dict[str, Any]  # For vLLM's EngineArgs.
     options: dict[str, Any]
@@ -52,6 +81,7 @@ class Load(Message):
     # For grammars: `get_tokenizer`'s arguments, and vLLM's `disable_*` switches.
     tokenizer: dict[str, Any] = {}
     grammar_switches: dict[str, bool] = {}
+    guests: Invitation | None = None  # `num_slots` includes their requests.
 
 
 class Sampling(Struct, frozen=True):
@@ -127,6 +157,14 @@ class Step(Message):
     width: int  # What vLLM now schedules: from 0 to K.
     terms: Terms
 
+    @property
+    def is_a_wait(self) -> bool:
+        return any(one.served == WAITING for one in self.requests)
+
+
+class Leave(Message):
+    """A guest goes. For one that has vanished, the drafter tells itself so."""
+
 
 class Chore(Message):
     """It may take seconds, and the drafter loses its KV."""
@@ -151,10 +189,24 @@ class Loading(Message):
     """The link is up."""
 
 
+class Room(Struct, frozen=True):
+    """A guest's limits."""
+
+    requests: _Count
+    tokens: _Count  # Of one request.
+    width: _Count
+    vocab_size: _Count
+
+
 class Ready(Message):
     memory: str  # For the log.
-    slowest_pass: float  # Seconds; the deadlines are multiples of it.
-    pass_tokens: int  # The most in one pass.
+    slowest_pass: _Seconds  # The deadlines are multiples of it.
+    pass_tokens: _Count  # The most in one pass.
+    room: Room | None = None
+
+
+class Draining(Message):
+    """It will end once its requests have, and should get no new ones."""
 
 
 class Failed(Message):
@@ -167,9 +219,9 @@ class Plan(Message):
     seen: int
     idle: bool
     reading: bytes  # Of `NAME`.
-    backlogs: dict[int, int]  # By request, those that are not short.
-    rounds: int  # Steps with an outcome since the last plan.
-    kv_usage: float
+    backlogs: dict[int, _Count]  # By request, those that are not short.
+    rounds: _Count  # Steps with an outcome since the last plan.
+    kv_usage: _Share
 
 
 class Read(Message):
@@ -178,14 +230,15 @@ class Read(Message):
     seen: int
     nodes: bytes  # Of `NODE`.
     supports: bytes  # Of `SUPPORT`: one for each node, or none.
-    rows: int
-    seconds: float
+    rows: Annotated[int, Meta(gt=0, le=NEVER)]  # This client's.
+    seconds: _Seconds
     awaited: bool = False  # The target stood still, and may have lent its cores.
+    share: _Share = 1.0  # This client's, of all the rows.
 
 
 class Done(Message):
     """The answer to a `Chore`."""
 
 
-ToDrafter = Load | Add | Remove | Step | Sleep | Wake | Reload
-ToWorker = Loading | Ready | Failed | Plan | Read | Done
+ToDrafter = Load | Hello | Beat | Leave | Add | Remove | Step | Sleep | Wake | Reload
+ToWorker = Loading | Ready | Draining | Failed | Plan | Read | Done

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vllm_ssd.link.client import DrafterClient
+from vllm_ssd.link.fleet import Fleet
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
 from vllm_ssd.link.request import Request
 from vllm_ssd.options import Options
@@ -34,7 +35,7 @@ class Verified(NamedTuple):
 class Proposer:
     def __init__(
         self,
-        client: DrafterClient,
+        client: DrafterClient | Fleet,
         options: Options,
         setting: Setting,
         matches: Matches,
@@ -47,6 +48,7 @@ class Proposer:
         self._matches, self._trace = matches, trace
         self._is_fixed = options.fallback != "auto"
         self.requests: dict[int, Request] = {}  # By slot.
+        self._was_up = True
         self.reset()
         # These compile the loops, which a request must not wait for.
         key_step(0, 0)
@@ -180,11 +182,15 @@ class Proposer:
     def _busy_share(self) -> tuple[float, float]:
         """The time, and the share of the last step in which the drafter worked."""
         now, is_idle = time.monotonic(), self.client.is_idle()
+        if self._setting.is_shared and self.client.is_up and not self._was_up:
+            self.rule.try_again()
+        self._was_up = self.client.is_up
         share = self._take_passes() / max(now - self._served_at, 1e-9)
         return now, min(share, 1.0) if is_idle else 1.0
 
     def _take_passes(self) -> float:
-        passes, self.client.passes = self.client.passes, []
+        passes = self.client.passes.copy()
+        self.client.passes.clear()
         for timing in passes[-2:]:  # A GPU makes many, and each costs time here.
             self.rule.observe_pass(timing)
         return sum(timing.seconds for timing in passes)
@@ -250,9 +256,12 @@ class Proposer:
         self.client.step(requests, [1.0] * count, least.tolist(), width, terms, True)
         with self._trace.span("wait", requests=count):
             answered = self.client.wait_for_pass(deadline)
-        self.client.counters.wait_seconds += time.monotonic() - began
-        self._take_passes()
-        return answered
+        seconds = time.monotonic() - began
+        self.client.counters.wait_seconds += seconds
+        seconds -= self._take_passes()
+        if self._setting.is_shared:
+            self.rule.observe_round_trip(max(0.0, seconds))
+        return answered and time.monotonic() < deadline
 
     def _timeout(self, width: int) -> float:
         given = self._options.timeout_ms

@@ -21,6 +21,7 @@ class Request:
     draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
     tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
     number: int = -1  # The drafter's name for it, or -1 if it has none.
+    is_refused: bool = False  # It is past a shared drafter's limits.
     backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
     sent: int = 0  # Tokens that the drafter has been told.
     added_at: int = 0  # The count of messages, with the one that added it.

@@ -37,7 +37,7 @@ class DrafterError(RuntimeError):
 class Connection:
     """A drafter that has loaded. The worker's thread owns the channel from here on."""
 
-    pid: int
+    pid: int | None  # None for a drafter that another process started.
     channel: Channel
     ready: Ready
     fault: str | None = None  # Either thread may set it, and the drafter is ended.

@@ -56,7 +56,7 @@ class TimedEngine:
                 where = Options.parse(spec.speculator_options).draft_device
                 devices, shares_gpu = (
                     devices + own,
-                    not (own or where.startswith("cpu")),
+                    not (own or where.startswith(("cpu", "tcp"))),
                 )
         draft_flops = (
             flops(draft) if draft and draft is not spec.target_model_config else 0

@@ -11,6 +11,8 @@ from vllm_ssd.policy.keys import FIRST_KEY, MASK, key_step
 from vllm_ssd.policy.matches import Found
 from vllm_ssd.policy.rate import Rate, Trust
 
+_REACH = 4096  # No tree is this deep, so a node further on is a faulty drafter's.
+
 
 class Node(NamedTuple):
     """A read node and its children, of which a chain takes the first."""
@@ -54,8 +56,8 @@ class TreeCopy:
             self._position += 1
             self.key = (self.key + key_step(token, self._position)) & MASK
         # Nodes off the path are never found again, and go once the root passes them.
-        nodes, position = self.nodes.items(), self._position
-        self.nodes = {key: node for key, node in nodes if node.position >= position}
+        nodes, near = self.nodes.items(), range(self._position, self._position + _REACH)
+        self.nodes = {key: node for key, node in nodes if node.position in near}
 
     def likeliest(self, width: int, branches: bool, threshold: float) -> list[Row]:
         """The root and the likeliest nodes. One below `threshold` gets no children."""

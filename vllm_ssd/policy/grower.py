@@ -122,6 +122,12 @@ class Grower:
         order.sort()
         return best[order]
 
+    def trees_of(self, chosen: np.ndarray) -> np.ndarray:
+        return self.forest.tree[chosen // self._worth.shape[1]]
+
+    def worth_of(self, chosen: np.ndarray) -> np.ndarray:
+        return self._worth.take(chosen)
+
     def open(
         self,
         chosen: np.ndarray,

@@ -17,6 +17,7 @@ from vllm_ssd.policy.terms import Terms, Timing
 from vllm_ssd.policy.width import Width
 
 _MEMORY = 16  # In steps.
+_FADING = 0.98  # With each step.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
 _UNNEEDED = 0.5  # The chance that a request has no further node for a pass to read.
@@ -32,6 +33,7 @@ class Setting(NamedTuple):
     target_knee: float
     drafter_knee: float
     ratio: bool = False
+    is_shared: bool = False  # The drafter serves others too, perhaps from another host.
 
 
 class Rule:
@@ -48,9 +50,15 @@ class Rule:
         self._forget()
         self._batch = self._usual_batch = 1
         self._rate = self._row_price = 0.0
+        self._round_trip, self._since_a_wait = Rate(0.0, _MEMORY, 0.01), 0
 
     def observe_pass(self, timing: Timing) -> None:
         self._pass.observe(timing)
+
+    def observe_round_trip(self, seconds: float) -> None:
+        """What a wait took besides its passes: the network, and others' turns."""
+        self._round_trip.observe(seconds)
+        self._since_a_wait = 0
 
     def observe_step(self, rows: int, seconds: float, busy: float = 0.0) -> float:
         """A step with no prompt in it, for a share of which the drafter was `busy`.
@@ -76,6 +84,10 @@ class Rule:
 
     def arrive(self) -> None:
         self._width.arrive(self._batch)
+
+    def try_again(self) -> None:
+        """The drafter is back, so the next step drafts."""
+        self._width.arrive(1)
 
     def begin(self, batch: int, width: int) -> None:
         """Fix this step's prices, before any draft is looked at."""
@@ -110,7 +122,7 @@ class Rule:
         tokens = better.sum() - drafts.chances.sum()
         if self._chooses_rows:
             tokens = self._values(better).max() - self._values(drafts.chances).max()
-        repays = tokens > self._rate * self._pass(int(pays.sum()))
+        repays = tokens > self._rate * self._wait(int(pays.sum()))
         return np.flatnonzero(pays.any(axis=1) & repays)
 
     def least_chances(
@@ -146,10 +158,16 @@ class Rule:
     def width(self, batch: int) -> int:
         """The width to ask the scheduler for. Call it once in each step."""
         self._pass.age()
+        self._since_a_wait += 1
         width = self._width.choose(batch, self.target, self._speed_up)
         if not width:
             self._forget()
         return width
+
+    def _wait(self, rows: int) -> float:
+        """Once the rule stops waiting, it stops measuring the round trip. So the
+        estimate fades, until a wait is tried again."""
+        return self._pass(rows) + self._round_trip.mean * _FADING**self._since_a_wait
 
     def _forget(self, tokens: float = 1.0, time: float = 1.0) -> None:
         """Begin again from a guess at a request's tokens in a step, and at that step's
@@ -167,7 +185,7 @@ class Rule:
     @property
     def _wait_price(self) -> float:
         """Tokens that each request forgoes while all of them wait for a pass."""
-        return float(self._rate * self._pass(self._batch) / self._batch)
+        return float(self._rate * self._wait(self._batch) / self._batch)
 
     @property
     def _node_price(self) -> float:

@@ -22,6 +22,9 @@ logger = init_logger("vllm.portable")
 
 
 class PortablePlatform(CpuPlatform):
+    # Ray's GPUs are only counters, so `ray start --num-gpus N` makes room for N ranks.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's kernels are for CUDA."""

@@ -12,6 +12,7 @@ from vllm_ssd.compat.config import (
     get_tokenizer,
     is_draft_head,
 )
+from vllm_ssd.link.address import key_for
 from vllm_ssd.options import STREAM_WAIT, Options
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.ssd")
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}  # Transformers' names.
-_SHAPES = (
+SHAPES = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("tie_word_embeddings", "quantization_config"),
@@ -62,6 +63,8 @@ def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
             "enable_adaptive_verification needs 'verify': 'coupled': dropping a draft "
             "token for its own probability would bias the ratio test."
         )
+    for address in options.addresses:
+        key_for(address)
     if os.environ.get(STREAM_WAIT):
         logger.info("%s has no effect: the look-up is always on the host.", STREAM_WAIT)
     if options.accept_top_k > 1:
@@ -105,7 +108,7 @@ def why_not_a_replacement(draft: "ModelConfig", model: str) -> str | None:
         config = get_config(model, draft.trust_remote_code).get_text_config()
     except Exception as error:
         return f"its config cannot be read ({error})"
-    for name in _SHAPES:
+    for name in SHAPES:
         ours, theirs = (getattr(c, name, None) for c in (draft.hf_text_config, config))
         if ours != theirs:
             return f"its {name} is {theirs!r}, but the draft's is {ours!r}"

@@ -1,13 +1,15 @@
 """Tells vLLM what the method "ssd" is, and refuses what it cannot honour."""
 
+import secrets
 from typing import TYPE_CHECKING
 
 from vllm import envs
+from vllm.platforms import current_platform
 
 from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.options import Options
 from vllm_ssd.policy.width import ladder
-from vllm_ssd.worker import checks, extension, graph_sizes, metrics
+from vllm_ssd.worker import checks, extension, graph_sizes, launch, metrics
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
@@ -58,6 +60,14 @@ class SSDConfig(MethodConfig):
         spec.ssd_replicas = max(parallel.data_parallel_size_local, envs.VLLM_DP_SIZE)
         spec.ssd_users_scheduler = None
         spec.ssd_device_ids = parallel.assigned_physical_gpu_ids
+        spec.ssd_meeting, spec.ssd_busy_gpus = None, []
+        if parallel.data_parallel_size_local > 1 and not parallel.use_ray:
+            spec.ssd_meeting = secrets.token_hex(8), secrets.token_hex(32)
+            # The replicas must agree on this, and later their drafters would count.
+            device = Options.parse(spec.speculator_options).draft_device
+            if current_platform.is_cuda() and device.startswith(("auto", "cuda")):
+                gpus = range(current_platform.device_count())
+                spec.ssd_busy_gpus = list(filter(launch.is_busy, gpus))
 
     def update_vllm_config(self, config: "VllmConfig") -> None:
         scheduler = config.scheduler_config

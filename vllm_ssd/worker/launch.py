@@ -15,6 +15,7 @@ from vllm_ssd.link.messages import Load
 from vllm_ssd.options import Options
 from vllm_ssd.policy.rule import Setting
 from vllm_ssd.worker.placement import Host, Placement, available_cores
+from vllm_ssd.worker.ray_gpu import book_gpu
 
 # The most tokens in one pass, and so the longest that an answer can be held up.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
@@ -32,12 +33,19 @@ _WORKER_VARIABLES = (
 )
 
 
-def describe_host(config: VllmConfig, device: torch.device) -> Host:
+def describe_host(
+    config: VllmConfig, device: torch.device, may_book: bool = False
+) -> Host:
+    """With `may_book`, a worker under Ray asks Ray for a spare GPU, if it needs one."""
     parallel, spec = config.parallel_config, config.speculative_config
     replica = parallel.data_parallel_rank_local or 0
     replicas = max(spec.ssd_replicas, replica + 1)
     host = Host(
-        available_cores(), replica=replica, replicas=replicas, cpu_quota=cpu_quota()
+        available_cores(),
+        replica=replica,
+        replicas=replicas,
+        are_siblings=bool(spec.ssd_meeting),
+        cpu_quota=cpu_quota(),
     )
     if device.type == "cpu":
         return host
@@ -53,17 +61,24 @@ def describe_host(config: VllmConfig, device: torch.device) -> Host:
     taken = replicas * parallel.local_world_size
     if parallel.use_ray or parallel.data_parallel_external_lb:
         taken = len(usable)  # Those that look spare may be other workers'.
-    return replace(
+    host = replace(
         host,
         gpus=len(visible),
         target_gpus=[*usable[:taken], device.index],
         spare_gpus=[gpu for gpu in usable[taken:] if gpu != device.index],
         own_gpu=device.index,
-        is_busy=_is_busy,
+        is_busy=spec.ssd_busy_gpus.__contains__ if spec.ssd_meeting else is_busy,
     )
+    is_auto = Options.parse(spec.speculator_options).draft_device == "auto"
+    if parallel.use_ray and may_book and is_auto:
+        ids = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, visible))
+        gpus = {name: gpu for gpu, name in enumerate(ids.split(","))}
+        if booked := book_gpu(lambda name: name in gpus and not is_busy(gpus[name])):
+            return replace(host, spare_gpus=[gpus[booked]], replica=0, replicas=1)
+    return host
 
 
-def _is_busy(gpu: int) -> bool:
+def is_busy(gpu: int) -> bool:
     free, total = gpu_memory(gpu)
     return total - free > min(_IDLE_GPU_BYTES, _IDLE_GPU_SHARE * total)
 
@@ -83,8 +98,8 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
         vocab_size=target.get_vocab_size(),
         use_fp64_gumbel=target.use_fp64_gumbel,
         reuse_prefixes=bool(config.cache_config.enable_prefix_caching),
-        lent_cores=placement.target_cores * options.borrow_cores,
-        lent_threads=placement.target_threads * options.borrow_cores,
+        lent_cores=placement.target_cores * placement.borrows(options),
+        lent_threads=placement.target_threads * placement.borrows(options),
         tokenizer={
             "tokenizer_name": target.tokenizer,
             # It may be the Hub's subclass of str, which msgspec does not encode.
@@ -101,18 +116,23 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
 
 def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> Setting:
     on_cpu, share = current_platform.is_cpu(), float(placement.shares_gpu)
-    if on_cpu and not placement.target_threads:
+    if placement.is_shared:
+        share = 0.0
+    elif on_cpu and not placement.target_threads:
         share = 1.0
     elif on_cpu and options.borrow_cores:
         share = placement.threads / (placement.threads + placement.target_threads)
+    # Another host's hardware is first guessed to be of this one's kind.
+    drafts_on_cpu = on_cpu if placement.addresses else placement.gpu is None
     return Setting(
         config.num_speculative_tokens,
         config.speculative_config.speculator_config.trims(config),
         share * (options.overlap is not True),
         options.overlap is not False,
         _CPU_KNEE if on_cpu else _GPU_KNEE,
-        _CPU_KNEE if placement.gpu is None else _GPU_KNEE,
+        _CPU_KNEE if drafts_on_cpu else _GPU_KNEE,
         options.verify == "ratio",
+        placement.is_shared,
     )
 
 

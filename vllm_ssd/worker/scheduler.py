@@ -1,6 +1,7 @@
 """What SSD adds to the engine's scheduler, be it vLLM's or the user's own."""
 
 import hashlib
+import secrets
 from pkgutil import resolve_name
 from typing import Any
 
@@ -48,19 +49,22 @@ def scheduler_class(config: VllmConfig) -> type:
 class StampsRequests:
     """Stamps each new request with what never reaches a worker otherwise.
 
-    One stamp is the scope in which its text may be reused, which follows `cache_salt`,
-    the adapter, and resets of the prefix cache. The other says when its grammar begins.
+    One stamp is the scope in which its text may be reused, which follows the model,
+    `cache_salt`, the adapter, and resets of the prefix cache. The other says when its
+    grammar begins.
     """
 
     requests: dict[str, Any]
-    _resets = 0
+    vllm_config: VllmConfig
+    _epoch = ""
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:
             request = self.requests[new.req_id]
             adapter = request.lora_request and request.lora_request.lora_name
-            scope = self._resets, request.cache_salt, adapter
+            model = self.vllm_config.model_config.model
+            scope = model, self._epoch, request.cache_salt, adapter
             new.ssd_scope = hashlib.blake2b(ascii(scope).encode()).digest()
             # A preempted request is followed from its prompt on, as it was at first.
             if not request.num_output_tokens:
@@ -69,7 +73,8 @@ class StampsRequests:
         return output
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        self._resets += 1
+        # A count would come round to another engine's, which may share the drafter.
+        self._epoch = secrets.token_hex()
         return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -19,17 +19,14 @@ from vllm_ssd.compat.runner import (
     send_feedback,
 )
 from vllm_ssd.compat.sampler import choose_verifier_with
-from vllm_ssd.link.client import DrafterClient
-from vllm_ssd.link.counters import Counters
 from vllm_ssd.link.proposer import Proposer
-from vllm_ssd.link.supervisor import Supervisor
-from vllm_ssd.link.upkeep import Upkeep
 from vllm_ssd.options import AUTO_BUDGET, Options
 from vllm_ssd.policy.matches import Matches
 from vllm_ssd.policy.width import Wish
 from vllm_ssd.trace import Trace
 from vllm_ssd.worker import checks, launch, verifier
 from vllm_ssd.worker.cores import TargetCores
+from vllm_ssd.worker.drafters import OwnDrafter, SharedDrafters
 from vllm_ssd.worker.log import PeriodicLog, say_choices
 from vllm_ssd.worker.look_up import LookUp
 from vllm_ssd.worker.notes import Confidences, Distributions, Served
@@ -63,27 +60,25 @@ class SSDSpeculator(BaseSpeculator):
         self._trims = spec.speculator_config.trims(vllm_config)
         self._serving = self._has_served = False
         self._wish: Wish | None = None
-        self._placement = place(
-            options.draft_device, launch.describe_host(vllm_config, device)
-        )
+        # The first rank owns the drafter, and broadcasts its drafts.
+        is_first = get_tp_group().rank_in_group == 0
+        host = launch.describe_host(vllm_config, device, may_book=is_first)
+        self._placement = where = place(options.draft_device, host)
         ranks = vllm_config.parallel_config.local_world_size
-        self._cores = TargetCores(self._placement, ranks, options.borrow_cores)
+        self._cores = TargetCores(where, ranks, where.borrows(options))
         self._restore_cores = weakref.finalize(self, self._cores.restore)
         self._link: LookUp | None = None
-        if get_tp_group().rank_in_group != 0:
-            return  # The first rank owns the drafter, and broadcasts its drafts.
+        if not is_first:
+            return
 
-        load = launch.load_message(vllm_config, options, self._placement)
-        env = launch.environment(self._placement)
-        self._supervisor = Supervisor(load, env, self._placement.cores)
-        self._close = weakref.finalize(self, self._supervisor.close)
+        kind = SharedDrafters if where.is_guest else OwnDrafter
+        self._drafter = kind(vllm_config, options, where)
+        self._client = self._drafter.client
+        self._close = weakref.finalize(self, self._drafter.close)
         self._trace, self._verifying = Trace("target"), False
-        self._client = DrafterClient(
-            self._supervisor, load.vocab_size, options.verify == "ratio"
-        )
-        setting = launch.rule_setting(vllm_config, options, self._placement)
-        self._upkeep = Upkeep(self._client, self._supervisor)
-        matches = Matches(load.vocab_size, load.reuse_prefixes)
+        setting = launch.rule_setting(vllm_config, options, where)
+        reuses = bool(vllm_config.cache_config.enable_prefix_caching)
+        matches = Matches(vllm_config.model_config.get_vocab_size(), reuses)
         stages = vllm_config.parallel_config.pipeline_parallel_size
         proposer = Proposer(
             self._client, options, setting, matches, self._trace, stages
@@ -96,18 +91,12 @@ class SSDSpeculator(BaseSpeculator):
                 "processes take turns on a GPU, and cannot overlap their work.",
                 self._placement,
             )
-            self._supervisor.wait_until_started()
+            self._drafter.wait_until_started()
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         """The last call before vLLM serves. Until now both models loaded at once."""
         if self._link:
-            drafter = self._supervisor.wait_until_started()
-            logger.info(
-                "SSD drafter (pid %d) is ready on %s, with %s.",
-                drafter.pid,
-                self._placement,
-                drafter.ready.memory,
-            )
+            self._drafter.wait_until_started()
             self._cores.borrow_when(self._client.is_idle)
         self._cores.borrow(False)
 
@@ -197,30 +186,29 @@ class SSDSpeculator(BaseSpeculator):
         return self._wish
 
     def stats(self) -> dict[str, Any] | None:
-        own_gpu = self._placement.gpu is not None and not self._placement.shares_gpu
+        where = self._placement
+        own_gpu = where.gpu is not None and not (where.shares_gpu or where.is_guest)
         placed = {"drafter_gpus": int(own_gpu)}
         return self._link.proposer.stats() | placed if self._link else None
 
     def sleep(self) -> None:
         if self._link:
-            self._upkeep.sleep()
+            self._drafter.sleep()
 
     def wake_up(self) -> None:
         if self._link:
-            self._upkeep.wake()
+            self._drafter.wake()
 
     def load_draft(self, model: str) -> str | None:
         """Gives the error, if there is one."""
-        if not self._link:
-            return None
-        draft = self._config.speculative_config.draft_model_config
-        return checks.why_not_a_replacement(draft, model) or self._upkeep.load(model)
+        return self._drafter.load(model) if self._link else None
 
     def reset_state(self) -> None:
         """vLLM's warm-up requests are over, and do not count."""
         if self._link:
             self._link.proposer.reset()
-            self._client.counters, self._log = Counters(), PeriodicLog()
+            self._client.counters.reset()
+            self._log = PeriodicLog()
 
     def shutdown(self) -> None:
         if self._link:

@@ -1,0 +1,103 @@
+"""A shared drafter with a made-up model, and workers that follow made-up texts."""
+
+import threading
+import time
+
+from support.engines import wait_for
+from support.server import free_port
+from support.simulation import VOCAB, Model, text
+from vllm_ssd.drafter.door import Door
+from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.link.channel import Listener
+from vllm_ssd.link.dialer import Dialer
+from vllm_ssd.link.fleet import Fleet
+from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load, Ready, Sampling
+from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.link.request import Request
+from vllm_ssd.options import Options
+from vllm_ssd.policy.drafts import accepted_rows
+from vllm_ssd.policy.matches import Matches
+from vllm_ssd.policy.rule import Setting
+from vllm_ssd.trace import Trace
+
+K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours"}
+HELLO = Hello(PROTOCOL, TRAITS, K, VOCAB, True)
+
+
+def shared_load(address="", key=None, clients=3, requests=2):
+    guests = Invitation(address, key, clients, requests, TRAITS)
+    return Load({}, {}, clients * requests, K, 0, VOCAB, False, True, guests=guests)
+
+
+class Shared:
+    """In a thread, on loopback."""
+
+    def __init__(self, address=None, **invitation):
+        self.address = address or f"tcp://127.0.0.1:{free_port()}"
+        load, self._listener = shared_load(self.address, **invitation), Listener()
+        self.drafter = Drafter(load, Model(load, False, lambda rows: 0), self._listener)
+        self.door = Door(load, Ready("", 1.0, 256), MAX_LEN, self._listener)
+        self.drains = self._ends = False
+        self._thread = threading.Thread(
+            target=self.drafter.run, args=(self._goes_on, self.door)
+        )
+        self._thread.start()
+
+    def _goes_on(self):
+        if self.drains and not self.door.is_draining:
+            self.door.drain()
+        return not self._ends
+
+    def close(self):
+        if not self._ends:
+            assert self._thread.is_alive()
+            self._ends = True
+            self._thread.join()
+            self._listener.close()
+
+
+class Worker:
+    """It waits for whole drafts, so that what it is served does not depend on time."""
+
+    def __init__(self, *addresses, key=None, hello=HELLO, dialers=None):
+        self.dialers = dialers or [Dialer(one, key, hello, one) for one in addresses]
+        self.client, self.seeds = Fleet(self.dialers, VOCAB, False), {}
+        self.proposer = Proposer(
+            self.client,
+            Options(
+                fallback="wait", staged=False, timeout_ms=50 if dialers else 30_000
+            ),
+            Setting(K, True, 0.0, True, 100, 100, is_shared=True),
+            Matches(VOCAB),
+            Trace("target"),
+        )
+
+    def connected(self):
+        wait_for(lambda: all(one.connection for one in self.dialers), 30)
+        return self
+
+    def add(self, seed, length=20):
+        self.seeds[slot := len(self.seeds)] = seed
+        request = Request(text(seed)[0][:length], Sampling(0.0, seed), started=True)
+        self.proposer.add(slot, request)
+        return request
+
+    def step(self):
+        """Gives the length of each request's next draft."""
+        batch = []
+        for slot, request in self.proposer.requests.items():
+            truth = text(self.seeds[slot])[0][len(request.tokens) :][: K + 1]
+            accepted = len(accepted_rows(request.draft, truth))
+            new, rows = truth[: accepted + 1], len(request.draft)
+            batch.append(Verified(slot, new, accepted, rows, self.seeds[slot]))
+        return self.proposer.propose(batch, K, 1)[1].tolist()
+
+    def step_until(self, lengths):
+        deadline = time.monotonic() + 30
+        while (found := self.step()) != lengths:
+            assert time.monotonic() < deadline, found
+            time.sleep(0.2)
+
+    def close(self):
+        for dialer in self.dialers:
+            dialer.close()

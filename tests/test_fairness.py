@@ -1,0 +1,164 @@
+"""One drafter and several clients, with a made-up model and no sockets or clock."""
+
+from collections import Counter
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from support.guests import HELLO, K, shared_load
+from support.simulation import Model, text
+
+from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.link.messages import (
+    NEVER,
+    Add,
+    Progress,
+    Read,
+    Remove,
+    Sampling,
+    Step,
+)
+from vllm_ssd.policy.terms import WAITING, Terms
+
+TERMS = Terms(0.0, 1.0, 0.05)
+
+
+class Rig:
+    def __init__(self, blocks=1 << 13):
+        load = shared_load(clients=40, requests=64)
+        model, self.rows = Model(load, True, lambda rows: 0), Counter()
+        model.max_tokens = model.max_nodes = 33
+        model.num_blocks, self._tokens = blocks, count()
+        self.drafter = Drafter(load, model, SimpleNamespace(send=self._hear))
+
+    def _hear(self, client, message):
+        if isinstance(message, Read):
+            self.rows[client] += message.rows
+
+    def tell(self, client, *messages):
+        self.drafter.follow([(client, message) for message in messages])
+
+    def add(self, client, number, length, seed=0, scope=b""):
+        tokens = text(seed)[0][:length]
+        self.tell(client, Add(number, tokens, Sampling(0.0, seed), scope))
+        return self.drafter.roster[client, number]
+
+    def step(self, client, served):
+        """Every request has missed."""
+        own = [one.name[1] for one in self.drafter.roster if one.name[0] == client]
+        steps = [
+            Progress(number, [next(self._tokens)], 0, served, 1.0) for number in own
+        ]
+        self.tell(client, Step(steps, K, TERMS))
+
+    def backlog(self, request):
+        return self.drafter.roster.backlog[request.tree]
+
+
+@pytest.mark.parametrize("flood", ["prompts", "waits", "short prompts"])
+@pytest.mark.parametrize("length", [1, 600])
+def test_a_flood_leaves_others_their_passes(flood, length):
+    rig = Rig()
+    for number in range(60):
+        rig.add(b"flood", number, 1500 if flood == "prompts" else 1)
+    request, waits, before = rig.add(b"other", 0, length, seed=1), [], -1
+    for turn in range(80):
+        if flood == "short prompts":
+            rig.tell(b"flood", Remove(turn))
+            rig.add(b"flood", 60 + turn, 40, seed=2, scope=bytes([turn]))
+        rig.step(b"flood", WAITING if flood == "waits" else K)
+        if rig.rows[b"other"] > before:
+            rig.step(b"other", K)
+            waits.append(0)
+        before = rig.rows[b"other"]
+        rig.drafter.work()
+        waits[-1] += 1
+    assert max(waits) <= 4 and rig.backlog(request) <= 2
+    assert rig.rows[b"flood"] > 200
+
+
+def test_a_waiting_worker_goes_first():
+    rig = Rig()
+    for client in (b"ahead", b"waiting"):
+        for number in range(40):
+            rig.add(client, number, 1)
+    rig.step(b"waiting", WAITING)
+    rig.drafter.roster.backlog[:] = 0
+    rig.drafter.work()
+    assert rig.rows == {b"waiting": 17, b"ahead": 16}
+
+
+def test_more_clients_than_rows_all_get_turns():
+    rig, clients = Rig(), [bytes([n]) for n in range(40)]
+    for client in clients:
+        rig.add(client, 0, 1)
+    for _ in range(12):
+        for client in clients:
+            rig.step(client, WAITING)
+        rig.drafter.work()
+    assert len(rig.rows) == 40 and min(rig.rows.values()) >= 6
+
+
+def test_a_flood_leaves_others_their_share_of_the_kv():
+    rig = Rig(blocks=101)
+    flood = [rig.add(b"flood", number, 160, seed=number) for number in range(20)]
+    assert rig.drafter.roster.pool.free < 20
+    other = rig.add(b"other", 0, 500, seed=99)
+    for _ in range(200):
+        rig.step(b"flood", K)
+        rig.step(b"other", K)
+        assert rig.backlog(other) < NEVER and rig.backlog(flood[0]) < NEVER
+
+
+def test_many_short_requests_leave_a_newcomer_its_share_of_the_kv():
+    rig = Rig(blocks=500)
+    for client in (b"a", b"b", b"c"):
+        for number in range(64):
+            rig.add(client, number, 40, scope=client + bytes([number]))
+    assert rig.backlog(rig.add(b"new", 0, 1900, seed=1)) < NEVER
+
+
+def test_a_client_that_stops_drafting_gives_its_nodes_back():
+    rig = Rig()
+    for client in (b"a", b"b"):
+        rig.add(client, 0, 1)
+    while rig.drafter.work():
+        pass
+    forest = rig.drafter.grower.forest
+    assert len(forest.nodes_of([0])) and (kept := len(forest.nodes_of([1])))
+    rig.tell(b"a", Step([], 0, TERMS))
+    assert forest.free == rig.drafter._model.limits.nodes - kept
+
+
+def test_a_flood_leaves_others_their_share_of_the_nodes():
+    rig = Rig()
+    for client, requests in ((b"flood", 64), (b"other", 1)):
+        for number in range(requests):
+            rig.add(client, number, 1)
+    rig.drafter.grower._limits = rig.drafter.grower._limits._replace(least_chance=0)
+    rig.step(b"flood", K)
+    while rig.drafter.work():
+        pass
+    assert 0.3 < rig.rows[b"flood"] / rig.drafter._model.limits.nodes < 0.55
+
+
+@pytest.mark.parametrize(
+    ("scope", "reuses", "shares"),
+    [(b"salt", True, True), (b"pepper", True, False), (b"salt", False, False)],
+)
+def test_clients_share_text_only_within_a_scope(scope, reuses, shares):
+    rig = Rig()
+    first = rig.add(b"first", 0, 100, scope=b"salt")
+    answer = text(0)[0][100:140]
+    rig.tell(b"first", Step([Progress(0, answer, 0, K, 1.0)], K, TERMS))
+    while rig.backlog(first):
+        rig.drafter.work()
+    rig.tell(b"first", Remove(0))
+    rig.tell(b"second", replace(HELLO, reuse_prefixes=reuses))
+    second = rig.add(b"second", 0, 100, scope=scope)
+    assert rig.backlog(second) == (3 if shares else 99)
+    tail = np.array([second.tokens[-16:]])
+    found = rig.drafter.grower._matches.find(np.array([second.tree]), tail, 5)
+    assert (found.tokens[0].tolist() == answer[:5]) == shares

@@ -1,0 +1,63 @@
+"""Tells each client what a pass will read for it, and then what it found."""
+
+import numpy as np
+
+from vllm_ssd.drafter.clients import Clients
+from vllm_ssd.drafter.roster import Roster
+from vllm_ssd.link.channel import Listener
+from vllm_ssd.link.messages import NAME, NODE, Plan, Read
+
+
+class Replies:
+    def __init__(self, listener: Listener, clients: Clients, roster: Roster) -> None:
+        self._listener, self._clients, self._roster = listener, clients, roster
+        self.numbers = np.zeros_like(clients.of_tree)  # The client's, for each tree.
+
+    def plan(self, records: np.ndarray, rows: np.ndarray, has_work: np.ndarray) -> None:
+        """`records` are the pass's nodes. The other two are by client."""
+        clients, roster = self._clients, self._roster
+        (told,) = (clients.has_news | (rows > 0)).nonzero()
+        clients.has_news[:] = has_work
+        if not len(told):
+            return
+        backlogs: dict[bytes, dict[int, int]] = {}
+        for tree in roster.long_backlogs():
+            name, number = roster.by_tree[tree].name
+            backlogs.setdefault(name, {})[number] = int(roster.backlog[tree])
+        names, owners = self._named(records, NAME), clients.of_tree[records["tree"]]
+        for client in map(clients.by_index.__getitem__, told.tolist()):
+            reading = names[owners == client.index].tobytes()
+            idle, behind = not has_work[client.index], backlogs.get(client.name, {})
+            rounds, client.rounds, usage = client.rounds, 0, roster.pool.usage
+            plan = Plan(client.seen, idle, reading, behind, rounds, usage)
+            self._listener.send(client.name, plan)
+
+    def read(
+        self,
+        records: np.ndarray,
+        children: np.ndarray,
+        supports: np.ndarray,
+        rows: np.ndarray,  # [clients]
+        seconds: float,
+        is_awaited: bool,
+    ) -> None:
+        found, owners = (
+            self._named(records, NODE),
+            self._clients.of_tree[records["tree"]],
+        )
+        found["position"] = records["position"]
+        found["tokens"], found["chances"] = children["token"], children["chance"]
+        total = int(rows.sum())
+        for index in rows.nonzero()[0].tolist():
+            client, own = self._clients.by_index[index], owners == index
+            data, count = (
+                (found[own].tobytes(), supports[own].tobytes()),
+                int(rows[index]),
+            )
+            read = Read(client.seen, *data, count, seconds, is_awaited, count / total)
+            self._listener.send(client.name, read)
+
+    def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
+        named = np.empty(len(records), kind)
+        named["request"], named["key"] = self.numbers[records["tree"]], records["key"]
+        return named
