@@ -1,12 +1,14 @@
 """The commands, as far as they go without loading a model."""
 
 import json
+import socket
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
 from support.commands import run
+from support.server import free_port
 
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Curve
@@ -88,6 +90,36 @@ def test_plan_judges_only_timed_loads_and_weighs_a_baseline(capsys, tmp_path):
     rows = {row[0]: row for line in said.splitlines() if len(row := line.split()) > 7}
     assert rows["8"][-2:] == ["9000.0", "baseline"] and rows["64"][-2:] == ["-", "?"]
     assert json.dumps(saved["speculative_config"]) in said
+
+
+def test_plan_for_replicas_on_one_drafter(capsys, tmp_path):
+    given = "--target-ms 20 --draft-ms 2 64:2 640:20 --acceptance 0.8 --hit-rate 1 -k 4"
+    more = "--concurrency", 1, "--replicas", 1, 8, 512, "--json", tmp_path / "plan.json"
+    code, said = run(capsys, "plan", *given.split(), *more)
+    one, eight, many = json.loads((tmp_path / "plan.json").read_text())["fleets"]
+    speed = (1 + 0.8 + 0.64 + 0.512 + 0.4096) / 0.02
+    assert code == 0 and one["per_device"] == pytest.approx(speed / 2)
+    assert eight["per_device"] == pytest.approx(speed * 8 / 9)
+    assert eight["stock_per_device"] == pytest.approx(speed * 20 / 28)
+    assert many["of_a_drafter_each"] < 0.2 and "512 ?" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--listen tcp://0.0.0.0:7700", "needs a key"),
+        ("--listen 127.0.0.1:7700", "looks like tcp://127.0.0.1:7700"),
+        ("--listen tcp://127.0.0.1:70000", "from 1 to 65535"),
+        ("--listen tcp://localhost:{busy}", "already in use"),
+        ("--listen tcp://localhost:{free} --http-port {busy}", "Cannot serve /health"),
+        ("--max-clients 1024", "at most 16,384"),
+    ],
+)
+def test_the_drafter_refuses_before_it_loads(capsys, flags, words):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        flags = flags.format(busy=busy.getsockname()[1], free=free_port())
+        code, said = run(capsys, "drafter", "no/model", *flags.split())
+    assert code == 1 and words in said
 
 
 def test_plan_says_what_it_needs(capsys):

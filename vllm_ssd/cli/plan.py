@@ -53,6 +53,9 @@ def add_parser(commands: Any) -> None:
     arguments.add_sweep(
         parser, "--concurrency", whole(4096), [1, 2, 4, 16], "requests at once"
     )
+    arguments.add_sweep(
+        parser, "--replicas", whole(1024), [], "engines that share one drafter"
+    )
     given = parser.add_argument_group(
         "figures that you give",
         "Given times replace the measured ones. With both and --acceptance, no model "
@@ -133,6 +136,9 @@ def _run(args: argparse.Namespace) -> None:
             "A load with ? is past the largest pass that was timed, so its speeds are "
             "guesses. Give --target-ms and --draft-ms a ROWS:MS point that far out."
         )
+    fleets = [_fleet(pair, args, loads[0], n) for n in sorted(set(args.replicas))]
+    if fleets:
+        console.print(_fleet_table(fleets, "GPU" if pair.target_gpus else "device"))
     forecast, best = pair.forecast, _best(pair, args, loads[0])
     console.print(
         f"A pass of one row takes the target {1000 * forecast.target(1):.1f} ms and "
@@ -151,7 +157,11 @@ def _run(args: argparse.Namespace) -> None:
         config["speculator_options"] = options
     print(f"\nThe best of ssd for {loads[0]} at once:")
     print(f"  --speculative-config {shlex.quote(json.dumps(config))}")
-    arguments.save_json(args.json, {"loads": projections, "speculative_config": config})
+    arguments.save_json(
+        args.json,
+        {"loads": projections, "speculative_config": config}
+        | ({"fleets": fleets} if fleets else {}),
+    )
 
 
 def _pair(args: argparse.Namespace) -> _Pair:
@@ -248,6 +258,47 @@ def _project(pair: _Pair, args: argparse.Namespace, load: int) -> dict[str, Any]
         "a_miss_waits": best.waits,
         "fastest": max(totals, key=totals.__getitem__) if is_timed else None,
     }
+
+
+def _fleet(
+    pair: _Pair, args: argparse.Namespace, load: int, replicas: int
+) -> dict[str, Any]:
+    """The replicas with one drafter, against stock on as many devices in all."""
+
+    def best(count: int) -> _Choice:
+        forecast = replace(pair.forecast, share=1.0, replicas=count)
+        return _best(pair._replace(forecast=forecast), args, load)
+
+    choice, each = best(replicas), pair.target_gpus or 1
+    speeds = _project(pair, args, load)["tokens_per_second"]
+    rows = replicas * load * _budget(pair, choice.budget, load).branches
+    return {
+        "replicas": replicas,
+        "concurrency": load,
+        "tokens_per_second": load * choice.speed,
+        "of_a_drafter_each": choice.speed / best(1).speed,
+        "per_device": replicas * load * choice.speed / (replicas * each + 1),
+        "stock_per_device": max(speeds["plain"], speeds["stock"]) / each,
+        "is_timed": rows <= pair.forecast.draft.most_rows,
+    }
+
+
+def _fleet_table(fleets: list[dict[str, Any]], device: str) -> Any:
+    from vllm_ssd.measure.report import make_table
+
+    table = make_table(
+        f"Projected tokens a second with one drafter, {fleets[0]['concurrency']} at "
+        "once on each replica (? is past the timed passes)",
+        *("replicas", "a replica", "of a drafter each", f"a {device}"),
+        f"stock, a {device}",
+    )
+    for fleet in fleets:
+        replicas, _, speed, kept, ours, stock, is_timed = fleet.values()
+        name = str(replicas) + " ?" * (not is_timed)
+        table.add_row(
+            name, f"{speed:.1f}", f"{kept:.0%}", f"{ours:.1f}", f"{stock:.1f}"
+        )
+    return table
 
 
 def _cells(projection: dict[str, Any], has_baseline: bool) -> list[str]:

@@ -43,6 +43,7 @@ class Forecast:
     draft: Curve
     # The share of its speed that the target keeps while the drafter works.
     share: float = 1.0
+    replicas: int = 1  # That one drafter feeds, each with the same batch.
 
     def plain(self, batch: float) -> float:
         return 1 / self.target(batch)
@@ -56,12 +57,15 @@ class Forecast:
         """The speed, and whether a miss then waits for its draft."""
         tokens, p, branches, depth = drafting
         rows, depth = batch * (draft_len + 1), depth or draft_len
-        table = self.draft(rows) + depth * self.draft(batch * branches)
+        reading = self.replicas * batch * branches
+        table = self.draft(self.replicas * rows) + depth * self.draft(reading)
         verify = self.target(rows) + table * (1 - self.share)
         if self.share:
             verify = min(verify, self.target(rows) / self.share)
         misses = batch * (1 - p) / (1 - p**batch) if p < 1 else 1.0
-        answer = depth * self.draft(misses * draft_len / depth)
+        # The passes that answer a miss also read the other replicas' nodes.
+        others = reading - batch * branches
+        answer = depth * self.draft(misses * draft_len / depth + others)
         patient = Round(p, tokens, tokens, table / verify, answer / verify)
         hasty = patient._replace(tokens_on_a_miss=1.0, fallback_time=0.0)
         # The formula ends a round at its first miss, so a table too slow to finish
