@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +31,7 @@ class Server:
         return drafter
 
     def metric(self, name: str) -> float:
-        lines = self.client.get("/metrics").text.splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith(f"vllm:{name}"))
+        return metric(self.client.get("/metrics").text, name)
 
     def complete(self, request: dict[str, Any], disconnect: bool = False) -> list[int]:
         tokens: list[int] = []
@@ -46,12 +45,45 @@ class Server:
         return tokens
 
 
-@contextmanager
-def serve(model: str, log: Path, *flags: str) -> Iterator[Server]:
+def metric(scrape: str, name: str) -> float:
+    lines = scrape.splitlines()
+    return sum(float(x.split()[-1]) for x in lines if x.startswith(f"vllm:{name}"))
+
+
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags]
+        return probe.getsockname()[1]
+
+
+def program(name: str) -> str:
+    return str(Path(sys.executable).with_name(name))
+
+
+@contextmanager
+def running(command: Sequence[str], log: Path) -> Iterator[psutil.Popen]:
+    with log.open("a") as output:
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        yield process
+    finally:
+        kill_family(process)
+
+
+def kill_family(process: psutil.Popen) -> None:
+    if process.poll() is None:
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+@contextmanager
+def serve(
+    model: str, log: Path, *flags: str, prefix: Sequence[str] = ()
+) -> Iterator[Server]:
+    port = free_port()
+    command = [*prefix, program("vllm"), "serve", model, *flags]
     command += ["--host=127.0.0.1", f"--port={port}"]
     with log.open("a") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)

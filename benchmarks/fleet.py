@@ -1,0 +1,190 @@
+"""What each client costs one real drafter, and a projection of that onto GPUs.
+
+A client is a real worker's proposer. In place of a target it sleeps for a step, and
+then accepts what agrees with an answer that the target gave beforehand.
+"""
+
+import json
+import os
+import secrets
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from threading import Barrier
+from typing import Any
+
+import harness
+import httpx
+import numpy as np
+import serving
+from network import seconds_until
+
+from vllm_ssd import cli
+from vllm_ssd.link.dialer import Dialer
+from vllm_ssd.link.fleet import Fleet
+from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
+from vllm_ssd.link.proposer import Proposer, Verified
+from vllm_ssd.link.request import Request
+from vllm_ssd.options import Options
+from vllm_ssd.policy.drafts import accepted_rows
+from vllm_ssd.policy.matches import Matches
+from vllm_ssd.policy.rule import Setting
+from vllm_ssd.trace import Trace
+
+_K, _ROUNDS = 15, 25
+_TOTALS = ("rounds", "passes", "rows", "busy_seconds", "model_seconds")
+# Assumed, for Qwen3-32B and 0.6B on an H100 each: milliseconds by rows.
+_GPU_TARGET, _GPU_DRAFT = {1: 25, 256: 35}, {32: 2, 256: 3, 1024: 10}
+
+Text = tuple[list[int], list[int]]  # A prompt, and the target's answer.
+
+
+class Client:
+    def __init__(self, address: str, vocab_size: int, text: Text) -> None:
+        hello = Hello(PROTOCOL, {}, _K, vocab_size)
+        self.dialer, (prompt, self._answer) = (
+            Dialer(address, None, hello, address),
+            text,
+        )
+        self._link = link = Fleet([self.dialer], vocab_size, False)
+        setting = Setting(_K, True, 0.0, True, 192, 12, is_shared=True)
+        self.proposer = Proposer(
+            link, Options(), setting, Matches(vocab_size), Trace("")
+        )
+        seconds_until(lambda: link.stats()["drafter_up"])
+        self._request = Request(
+            list(prompt), Sampling(), secrets.token_bytes(), branches=True
+        )
+        self.proposer.add(0, self._request)
+
+    def is_idle(self) -> bool:
+        return self._link.is_idle()
+
+    def play(
+        self, start: Barrier, offset: float, step_seconds: float
+    ) -> dict[str, Any]:
+        start.wait()
+        time.sleep(offset)
+        self.proposer.reset()
+        self._link.counters.reset()
+        rest, request, rounds = self._answer, self._request, 0
+        while rest and rounds < _ROUNDS:
+            time.sleep(step_seconds)
+            rows, count = (
+                len(request.draft),
+                len(accepted_rows(request.draft, rest[:-1])),
+            )
+            outcome = Verified(0, rest[: count + 1], count, rows, 0)
+            self.proposer.propose([outcome], _K, 1 + rows)
+            rest, rounds = rest[count + 1 :], rounds + 1
+        self.proposer.remove(0)
+        tokens = len(self._answer) - len(rest)
+        return asdict(self._link.counters) | {"tokens": tokens, "played": rounds}
+
+
+def answers(args: Any, log: Path) -> list[Text]:
+    flags = (
+        "--max-model-len=1024",
+        "--enforce-eager",
+        "--kv-cache-memory-bytes=2000000000",
+    )
+    with serving.serve(args.model, log, *flags) as server:
+
+        def ask(text: str) -> Text:
+            body = {"messages": [{"role": "user", "content": text}], "temperature": 0}
+            body |= {"max_tokens": args.max_tokens, "return_token_ids": True}
+            reply = server.client.post("/v1/chat/completions", json=body).json()
+            return reply["prompt_token_ids"], reply["choices"][0]["token_ids"]
+
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(ask, harness.mixed_set(args.prompts, args.each)))
+
+
+def measure(clients: list[Client], url: str, step_seconds: float) -> Counter[str]:
+    def totals() -> dict[str, Any]:
+        scrape = httpx.get(f"{url}/metrics").text
+        return {name: serving.metric(scrape, f"ssd_shared_{name}") for name in _TOTALS}
+
+    seconds_until(lambda: all(client.is_idle() for client in clients))
+    found, start, count = Counter[str](), Barrier(len(clients)), len(clients)
+    found.subtract(totals())
+    with ThreadPoolExecutor(count) as pool:
+        for played in [
+            pool.submit(client.play, start, step_seconds * n / count, step_seconds)
+            for n, client in enumerate(clients)
+        ]:
+            found.update(played.result())
+    found.update(totals())
+    for client in clients:
+        client.dialer.close()
+    return found
+
+
+def project(results: dict[int, Counter[str]], acceptance: float) -> None:
+    """The GPU's assumed time for a pass, and the host's as it was measured here."""
+    rows = [one["rows"] / one["passes"] for one in results.values()]
+    host = [
+        (r["busy_seconds"] - r["model_seconds"]) / r["passes"] for r in results.values()
+    ]
+    slope, least = 1000 * np.polyfit(rows, host, 1)
+    draft = [f"{n}:{ms + least + slope * n:.1f}" for n, ms in _GPU_DRAFT.items()]
+    first = results[min(results)]
+    command = ["plan", "--target-ms", *(f"{n}:{ms}" for n, ms in _GPU_TARGET.items())]
+    command += ["--draft-ms", *draft, "--acceptance", f"{acceptance:.2f}"]
+    command += ["--hit-rate", f"{first['hits'] / first['lookups']:.2f}"]
+    command += ["--concurrency", "1", "--replicas", "1", "2", "4", "8", "16"]
+    print("\nA projection, not a measurement: vllm-ssd", *command)
+    cli.main(command)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument(
+        "--clients", type=int, nargs="+", default=[2**n for n in range(7)]
+    )
+    parser.add_argument("--step-ms", type=float, default=400)
+    args = parser.parse_args()
+    log, port = Path(tempfile.mkdtemp(prefix="ssd-fleet-"), "log"), serving.free_port()
+    texts, http_port = answers(args, log), serving.free_port()
+    address, url = f"tcp://127.0.0.1:{port}", f"http://127.0.0.1:{http_port}"
+    *others, last = sorted(os.sched_getaffinity(0))
+    command = ["taskset", "-c", str(last), serving.program("vllm-ssd"), "drafter"]
+    command += [args.draft, f"--listen={address}", f"--http-port={http_port}"]
+    command += ["--engine-args", json.dumps({"max_model_len": 1024})]
+    from transformers import AutoConfig
+
+    vocab_size, results = AutoConfig.from_pretrained(args.model).vocab_size, {}
+    with serving.running(command, log):
+        os.sched_setaffinity(0, others or [last])
+        seconds_until(lambda: httpx.get(f"{url}/health").is_success)
+        print(
+            "clients | for each round: rows, ms in the model, ms outside it, tokens, "
+            "ms waited | hit rate"
+        )
+        for count in args.clients:
+            found = Counter[str]()
+            # Small fleets take turns, so that each size sees about the same texts.
+            for first in range(0, max(count, len(texts) // 2), count):
+                group = [texts[2 * (first + n) % len(texts)] for n in range(count)]
+                clients = [Client(address, vocab_size, text) for text in group]
+                found.update(measure(clients, url, args.step_ms / 1000))
+            results[count], rounds = found, found["played"]
+            model, busy = found["model_seconds"], found["busy_seconds"]
+            print(
+                f"{count} | {found['rows'] / rounds:.1f}, {1000 * model / rounds:.0f}, "
+                f"{1000 * (busy - model) / rounds:.1f}, "
+                f"{found['tokens'] / rounds:.2f}, "
+                f"{1000 * found['wait_seconds'] / rounds:.0f} | "
+                f"{found['hits'] / found['lookups']:.2f}",
+                flush=True,
+            )
+    # In a chain, a round ends at the first draft token that is wrong.
+    alone = results[min(results)]
+    project(results, 1 - alone["played"] / alone["tokens"])
+
+
+if __name__ == "__main__":
+    main()
