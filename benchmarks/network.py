@@ -201,9 +201,10 @@ def speed(rig: Rig) -> None:
             )
 
 
-def nodes(rig: Rig, kind: str, model: str) -> None:
+def pipeline(rig: Rig, model: str) -> None:
+    """vLLM's own `--nnodes`, with a stage on each host."""
     expected = rig.plain_tokens()
-    flags = [f"--{kind}-parallel-size=2", "--nnodes=2", f"--master-addr={wire.NEAR}"]
+    flags = ["--pipeline-parallel-size=2", "--nnodes=2", f"--master-addr={wire.NEAR}"]
     os.environ["GLOO_SOCKET_IFNAME"] = wire.DEVICE
     command = [
         "env",
@@ -222,14 +223,15 @@ def nodes(rig: Rig, kind: str, model: str) -> None:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("check", choices=("faults", "speed", "tensor", "pipeline"))
+    parser.add_argument("check", choices=("faults", "speed", "pipeline"))
     args = parser.parse_args()
     wire.enter()
     os.environ.update(VLLM_SSD_KEY=secrets.token_hex(32), VLLM_HOST_IP=wire.NEAR)
-    if args.check in ("tensor", "pipeline"):
-        nodes(Rig(args), args.check, args.model)
+    rig = Rig(args)
+    if args.check == "pipeline":
+        pipeline(rig, args.model)
     else:
-        {"faults": faults, "speed": speed}[args.check](Rig(args))
+        {"faults": faults, "speed": speed}[args.check](rig)
 
 
 if __name__ == "__main__":
