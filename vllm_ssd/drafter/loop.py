@@ -204,9 +204,9 @@ class Drafter:
             grower.aim(request.tree, one.served, width, one.gain, one.least, one.keys)
         if not step.width:
             grower.gain[clients.of_tree == client.index] = 0
-            for one in roster if len(clients) > 1 else ():  # Others need its nodes.
-                if one.name[0] == client.name:
-                    grower.forest.clear(one.tree)
+            for request in roster if len(clients) > 1 else ():  # Others need its nodes.
+                if request.name[0] == client.name:
+                    grower.forest.clear(request.tree)
         clients.is_asking[client.index] = step.is_a_wait
         if not step.is_a_wait:
             client.rounds += bool(step.requests)
