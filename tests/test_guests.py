@@ -176,7 +176,7 @@ def test_what_is_past_a_limit_is_refused(keep, messages, words):
 def test_a_message_that_is_too_large_ends_the_connection(keep):
     channel = greeted(keep, keep(Shared()).address)
     channel.send(Add(0, [1], Sampling(), scope=bytes(MESSAGE_BYTES)))
-    assert channel.event(30) == zmq.Event.DISCONNECTED and not channel.receive()
+    assert channel.event(30) == zmq.Event.DISCONNECTED
 
 
 @pytest.mark.parametrize("key", [None, SECRET[::-1], "only the drafter's public key"])

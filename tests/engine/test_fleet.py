@@ -166,10 +166,13 @@ def traits_with(llm, draft):
     return traits_of(config, Options())
 
 
-def greet(drafter, channel, traits=None):
+def greet(channel, traits=None):
     channel.sent = 0
     channel.send(Hello(PROTOCOL, traits or {}, K, VOCAB, True))
-    return wait_for(lambda: channel.receive(1) or not drafter.get("/health"), 60)[-1]
+    answers = wait_for(
+        lambda: [one for one in channel.receive(1) if type(one) in (Ready, Failed)], 60
+    )
+    return answers[-1]
 
 
 @pytest.fixture
@@ -182,7 +185,7 @@ def channel(drafter, engines):
 
 def test_another_model_or_tokenizer_is_named(tiny, tmp_path, drafter, engines, channel):
     traits = engines[0].run(traits_with, tiny("llama"))
-    assert 'model_type is "llama", but' in greet(drafter, channel, traits).error
+    assert 'model_type is "llama", but' in greet(channel, traits).error
     for file in Path(tiny("qwen3")).iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
@@ -190,7 +193,7 @@ def test_another_model_or_tokenizer_is_named(tiny, tmp_path, drafter, engines, c
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     traits = engines[0].run(traits_with, str(tmp_path))
-    assert "the engine's tokenizer is" in greet(drafter, channel, traits).error
+    assert "the engine's tokenizer is" in greet(channel, traits).error
 
 
 def report_finished_requests(engines):
@@ -219,7 +222,7 @@ def a_visit(rng):
 def test_the_drafter_outlives_whatever_a_guest_says(drafter, local, engines, channel):
     rng, refused = random.Random(0), 0
     for _ in range(int(os.environ.get("SSD_TEST_FUZZ_VISITS", 250))):
-        while not isinstance(greet(drafter, channel), Ready):
+        while not isinstance(greet(channel), Ready):
             pass  # Those were answers to the last visit.
         messages = a_visit(rng)
         bad = rng.randrange(len(messages))
@@ -255,7 +258,7 @@ def test_it_drains_on_sigterm_and_the_engines_serve_on(
     drafter, local, engines, channel
 ):
     report_finished_requests(engines)
-    assert isinstance(greet(drafter, channel), Ready)
+    assert isinstance(greet(channel), Ready)
     channel.send(Add(0, [8], Sampling()))
     wait_for(lambda: drafter.figure("requests"), 30)
     drafter.process.terminate()

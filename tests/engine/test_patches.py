@@ -55,9 +55,9 @@ llm.generate("Hello", vllm.SamplingParams(seed=1, max_tokens=40, ignore_eos=True
 stats = vllm_ssd.stats(llm)
 assert stats["accepted_tokens"] == stats["drafted_tokens"] - stats["side_tokens"] > 15
 llm.sleep()
-assert runner.speculator._upkeep._is_asleep
+assert runner.speculator._drafter._upkeep._is_asleep
 llm.wake_up()
-assert not runner.speculator._upkeep._is_asleep
+assert not runner.speculator._drafter._upkeep._is_asleep
 assert len(vllm.EngineArgs.speculative_config_checks) == 1
 assert runner.model_state.attn_hook and "prepare_attn" not in vars(runner.model_state)
 assert model_runner.GPUModelRunner.sample_tokens.__code__.co_name != "with_hook"
