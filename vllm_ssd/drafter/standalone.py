@@ -9,10 +9,9 @@ from vllm_ssd.drafter import monitor
 from vllm_ssd.link.address import host_and_port
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import Load
+from vllm_ssd.link.supervisor import hang_seconds
 
 logger = logging.getLogger("vllm.ssd")
-
-_HANG_SECONDS, _HANG_PASSES = 10.0, 20
 
 
 class Standalone:
@@ -31,7 +30,7 @@ class Standalone:
         listener = Listener()
         with started(load, listener, None) as (drafter, door, ready):
             assert door and load.guests
-            patience = max(_HANG_SECONDS, _HANG_PASSES * ready.slowest_pass)
+            patience = hang_seconds(ready)
 
             def goes_on() -> bool:
                 self._hung_at = time.monotonic() + patience

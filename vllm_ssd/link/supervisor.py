@@ -44,8 +44,12 @@ class Connection:
 
     @property
     def patience(self) -> float:
-        """Seconds of silence after which the drafter counts as hung."""
-        return max(_MIN_HANG_SECONDS, _HANG_PASSES * self.ready.slowest_pass)
+        return hang_seconds(self.ready)
+
+
+def hang_seconds(ready: Ready) -> float:
+    """The silence after which a drafter counts as hung."""
+    return max(_MIN_HANG_SECONDS, _HANG_PASSES * ready.slowest_pass)
 
 
 class Supervisor:

@@ -107,11 +107,15 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
             "tokenizer_mode": target.tokenizer_mode,
             "trust_remote_code": target.trust_remote_code,
         },
-        grammar_switches={
-            name: getattr(config.structured_outputs_config, name)
-            for name in ("disable_any_whitespace", "disable_additional_properties")
-        },
+        grammar_switches=grammar_switches(config),
     )
+
+
+def grammar_switches(config: VllmConfig) -> dict[str, bool]:
+    return {
+        name: getattr(config.structured_outputs_config, name)
+        for name in ("disable_any_whitespace", "disable_additional_properties")
+    }
 
 
 def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> Setting:

@@ -8,13 +8,13 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_ssd.compat.config import get_tokenizer
 from vllm_ssd.options import Options
-from vllm_ssd.worker import checks
+from vllm_ssd.worker import checks, launch
 
 
 def traits_of(config: VllmConfig, options: Options) -> dict[str, str]:
     """A trait is left out where this side cannot know it, or has no wish."""
     draft = config.speculative_config.draft_model_config
-    text, grammars = draft.hf_text_config, config.structured_outputs_config
+    text = draft.hf_text_config
     traits: dict[str, object] = {}
     if not os.path.isdir(draft.model):  # A folder's name differs from host to host.
         traits["draft model"] = draft.model.lower()
@@ -29,8 +29,7 @@ def traits_of(config: VllmConfig, options: Options) -> dict[str, str]:
     if options.budget != "auto":
         traits["budget"] = options.budget
     traits["use_fp64_gumbel"] = config.model_config.use_fp64_gumbel
-    for name in ("disable_any_whitespace", "disable_additional_properties"):
-        traits[name] = getattr(grammars, name)
+    traits |= launch.grammar_switches(config)
     return {name: json.dumps(value, sort_keys=True) for name, value in traits.items()}
 
 
