@@ -24,9 +24,9 @@ class Replies:
         for tree in roster.long_backlogs():
             name, number = roster.by_tree[tree].name
             backlogs.setdefault(name, {})[number] = int(roster.backlog[tree])
-        names, owners = self._named(records, NAME), clients.of_tree[records["tree"]]
+        names = self._named(records, NAME)
         for client in map(clients.by_index.__getitem__, told.tolist()):
-            reading = names[owners == client.index].tobytes()
+            reading = names[self._own(records, client.index)].tobytes()
             idle, behind = not has_work[client.index], backlogs.get(client.name, {})
             rounds, client.rounds, usage = client.rounds, 0, roster.pool.usage
             plan = Plan(client.seen, idle, reading, behind, rounds, usage)
@@ -41,21 +41,23 @@ class Replies:
         seconds: float,
         is_awaited: bool,
     ) -> None:
-        found, owners = (
-            self._named(records, NODE),
-            self._clients.of_tree[records["tree"]],
-        )
+        found = self._named(records, NODE)
         found["position"] = records["position"]
         found["tokens"], found["chances"] = children["token"], children["chance"]
         total = int(rows.sum())
         for index in rows.nonzero()[0].tolist():
-            client, own = self._clients.by_index[index], owners == index
-            data, count = (
-                (found[own].tobytes(), supports[own].tobytes()),
-                int(rows[index]),
-            )
+            client, own = self._clients.by_index[index], self._own(records, index)
+            data = found[own].tobytes(), supports[own].tobytes()
+            count = int(rows[index])
             read = Read(client.seen, *data, count, seconds, is_awaited, count / total)
             self._listener.send(client.name, read)
+
+    def _own(self, records: np.ndarray, index: int) -> np.ndarray | slice:
+        """Which records are that client's. Masking records is slow, so a lone client
+        gets a slice."""
+        if len(self._clients) == 1:
+            return slice(None)
+        return self._clients.of_tree[records["tree"]] == index
 
     def _named(self, records: np.ndarray, kind: np.dtype) -> np.ndarray:
         named = np.empty(len(records), kind)
