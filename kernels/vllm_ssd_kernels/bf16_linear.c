@@ -124,7 +124,7 @@ int bf16_linear(const int32_t *x,    // [rows, inputs / 2], two values a word
 #pragma omp parallel num_threads(threads) if (threads > 1)
   for (int first = 0; first < rows; first += BLOCK / ROWS * height) {
     int own = rows - first < BLOCK / ROWS * height ? rows - first : BLOCK / ROWS * height;
-#pragma omp for schedule(dynamic, 2) nowait
+#pragma omp for schedule(guided) nowait
     for (int column = 0; column < outputs; column += PANEL)
       panel(tiles + first * pairs, own, height, pairs, weights + column * pairs / LANES,
             y + (size_t)first * outputs + column, outputs);

@@ -4,12 +4,19 @@ oneDNN reads the weights a second time from seven rows up, and is slow at one. A
 result does not depend on the other rows, so batching changes no token here.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from vllm_ssd_kernels import native
 
-_KERNEL = ("bf16_linear", 3, 4)
+_AMX_STEP = 32  # Inputs that AMX takes at a time.
+
+
+def _kernel(inputs: int) -> Callable[..., None] | None:
+    uses_amx = inputs % _AMX_STEP == 0 and native.has_amx()
+    return native.load("bf16_linear_amx" if uses_amx else "bf16_linear", 3, 4)
 
 
 class Bf16Linear:
@@ -17,13 +24,12 @@ class Bf16Linear:
     def suits(weight: Tensor) -> bool:
         return (
             weight.dtype == torch.bfloat16
-            and not torch.cpu.get_capabilities().get("amx_bf16")  # oneDNN uses that.
-            and native.load(*_KERNEL) is not None
+            and _kernel(weight.shape[1]) is not None
             and weight.shape[0] % native.PANEL == weight.shape[1] % 2 == 0
         )
 
     def __init__(self, weight: Tensor) -> None:
-        kernel = native.load(*_KERNEL)
+        kernel = _kernel(weight.shape[1])
         assert kernel
         self._kernel = kernel
         self._outputs, self._inputs = weight.shape

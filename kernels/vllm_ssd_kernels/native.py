@@ -21,6 +21,12 @@ _FLAGS = ("-x", "c", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
 
 
 @cache
+def has_amx() -> bool:
+    """Linux lets a process use AMX only once it has asked, which this does."""
+    return bool(_HAS("amx_bf16")) and torch.cpu._init_amx()
+
+
+@cache
 def load(name: str, pointers: int, integers: int) -> Callable[..., None] | None:
     """The function `name` of `name.c`, which takes pointers and then integers."""
     if not LANES:
@@ -29,7 +35,8 @@ def load(name: str, pointers: int, integers: int) -> Callable[..., None] | None:
     with tempfile.TemporaryDirectory() as folder:
         built = str(Path(folder, f"{name}.so"))
         compiler = os.environ.get("CXX", "g++")
-        command = [compiler, *_FLAGS, f"-DLANES={LANES}", str(source), "-o", built]
+        macros = f"-DLANES={LANES}", f"-DAMX={has_amx():d}"
+        command = [compiler, *_FLAGS, *macros, str(source), "-o", built]
         try:
             subprocess.run(command, check=True, capture_output=True)
             function = ctypes.CDLL(built)[name]

@@ -31,7 +31,22 @@ def read_slots(cache: Tensor, slots: Tensor) -> Tensor:
 
 def write_slots(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """`key` and `value` are [slots, kv_heads, head_size]."""
-    _store(cache, slots, torch.cat((key, value), dim=-1))
+    rows, kv_heads, size = key.shape
+    key_strides, value_strides, item = key.stride(), value.stride(), cache.itemsize
+    if (
+        _is_plain_on_cpu(cache)
+        and key.dtype == value.dtype == cache.dtype
+        and key_strides[1:] == value_strides[1:] == (size, 1)
+        and (slots.dtype, slots.shape, slots.stride()) == (torch.int64, (rows,), (1,))
+        and (kernel := native.load("write_slots", 4, 5))
+    ):
+        kernel(
+            *(cache.data_ptr(), slots.data_ptr(), key.data_ptr(), value.data_ptr()),
+            *(rows, key_strides[0] * item, value_strides[0] * item),
+            *(kv_heads, size * item),
+        )
+    else:
+        _store(cache, slots, torch.cat((key, value), dim=-1))
 
 
 def copy_slots(cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
@@ -82,14 +97,20 @@ def attend(
 def suits_native(query: Tensor, cache: Tensor, output: Tensor) -> bool:
     size = query.shape[2]
     return (
-        query.is_cpu
+        _is_plain_on_cpu(cache)
         and query.dtype == cache.dtype == output.dtype == torch.bfloat16
         and size % 16 == 0
         and size <= 256
         and query.stride()[1:] == (size, 1)
         and output.is_contiguous()
-        and cache.transpose(1, 2).is_contiguous()
     )
+
+
+def _is_plain_on_cpu(cache: Tensor) -> bool:
+    """Whether its memory is [slots, kv_heads, 2 * head_size], as the C kernels need."""
+    _, kv_heads, page, width = cache.shape
+    slot = kv_heads * width
+    return cache.is_cpu and cache.stride() == (page * slot, width, slot, 1)
 
 
 def attend_in_pytorch(

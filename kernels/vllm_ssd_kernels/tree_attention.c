@@ -49,9 +49,10 @@ int tree_attention(const uint16_t *query, const uint16_t *cache,
       for (int t = start; t < end; t++)
         mask[(size_t)row * keys + t - start] = t >= length - window && t < length ? 0 : -INFINITY;
     }
-    failed = attend(query + (size_t)first * query_stride, cache, slots, mask, scale,
-                    output + (size_t)first * heads * size, query_stride, rows, keys, common,
-                    heads, kv_heads, size, threads);
+    failed = attend((Attention){query + (size_t)first * query_stride, cache, slots, mask,
+                                *scale * (float)M_LOG2E, output + (size_t)first * heads * size,
+                                query_stride, rows, keys, common, heads, kv_heads, size,
+                                threads});
     free(slots);
   }
   return failed;

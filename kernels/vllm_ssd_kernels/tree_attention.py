@@ -55,7 +55,7 @@ def tree_attention(
     elif suits_native(query, cache, output) and (kernel := native.load(*_KERNEL)):
         _, kv_heads, page, _ = cache.shape
         kernel(
-            *(tensor.data_ptr() for tensor in (query, cache, *layout)),
+            *map(Tensor.data_ptr, (query, cache, *layout)),
             ctypes.byref(ctypes.c_float(scale)),
             output.data_ptr(),
             *(query.stride(0), layout.block_table.stride(0)),

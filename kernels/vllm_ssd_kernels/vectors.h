@@ -57,8 +57,18 @@ static inline void store_bytes(void *to, Packed whole) {
     CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)                                 \
   }
 
-// Asks for the two vectors that a tile will read 6 KiB from now.
+// Asks for a cache line of the eight pages that follow the eight at `now`. The pages take
+// turns, since a Xeon's core reads half as much again from eight at once as from one.
+static inline void prefetch_line(const void *now) {
+  enum { LINE = 64, PAGE = 4096, PAGES = 8 };
+  uintptr_t start = (uintptr_t)now / (PAGES * PAGE) * (PAGES * PAGE);
+  uintptr_t line = ((uintptr_t)now - start) / LINE;
+  uintptr_t place = line % PAGES * PAGE + line / PAGES * LINE;
+  __builtin_prefetch((const char *)(start + PAGES * PAGE + place), 0, 2);
+}
+
+// Asks for as much as the two vectors of weights that a tile is reading.
 static inline void prefetch_weights(const void *weights) {
   for (int line = 0; line < LANES / 8; line++)
-    __builtin_prefetch((const char *)weights + 6144 + 64 * line, 0, 2);
+    prefetch_line((const char *)weights + 64 * line);
 }
