@@ -38,7 +38,7 @@ class Rig:
         load = Load({}, options, 64, _K, None, _VOCAB, False, True)
         engine: Any = SimpleNamespace(
             **{"max_tokens": 512, "num_blocks": 8192, "max_len": 16_384},
-            **{"has_tree_attention": True, "wants_graphs": False, "copy_slots": None},
+            **{"has_tree_attention": True, "graph_kind": None, "copy_slots": None},
             device=torch.device("cpu"),
         )
         model, self._rng = DraftModel(load, engine), np.random.default_rng(0)

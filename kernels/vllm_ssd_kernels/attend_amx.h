@@ -1,4 +1,4 @@
-// `attend` for a CPU with AMX, on which sixteen queries cost about what three do without.
+// `attend` for a CPU with AMX, which halves the time of many queries.
 #include "amx.h"
 
 // The softmaxes of all the queries that read one KV head. Query `row * group + h` is head
@@ -43,7 +43,7 @@ static inline void absorb_tile(Head head, int room, int first, int count, int gr
     for (int g = 0; g < GROUPS; g++)
       scores[g] = _mm512_i32gather_ps(column, products + g * LANES, 4) * scale + bias[q / group][g];
     Floats highest = _mm512_max_ps(scores[0], scores[1]);
-    if (_mm512_cmp_ps_mask(highest, _mm512_set1_ps(head.best[q]), _CMP_GT_OQ))
+    if (any_above(highest, head.best[q]))
       raise_best(head.best + q, greatest(highest), head.totals + q, head.sums + q * width, width);
     for (int g = 0; g < GROUPS; g++)
       head.totals[q] += scores[g] = power_of_two(scores[g] - head.best[q]);
@@ -125,7 +125,7 @@ static int attend_with_amx(Attention a) {
     for (int kv_head = first; kv_head < end; kv_head++)
       for (int q = 0; q < count; q++) {
         Floats *sums = heads[kv_head].sums + q * width;
-        float total = _mm512_reduce_add_ps(heads[kv_head].totals[q]);
+        float total = sum_of_lanes(heads[kv_head].totals[q]);
         uint16_t *output = output_of(&a, q / group, kv_head * group + q % group);
         // Packing puts the values back in the order that unpacking took them out of.
         for (int d = 0; d < width; d += 2) {

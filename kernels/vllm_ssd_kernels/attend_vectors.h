@@ -99,9 +99,7 @@ static int attend_with_vectors(Attention a) {
 
     EACH_QUERY(first, end, 0, a.queries) {
       Softmax *state = STATE(head, row);
-      float total = 0;
-      for (int lane = 0; lane < LANES; lane++)
-        total += state->total[lane];
+      float total = sum_of_lanes(state->total);
       for (int d = 0; d < width; d++) // Rounds to the nearest bfloat16.
         store_upper_halves(output_of(&a, row, head) + d * LANES,
                            (Bits)(state->parts[width + d] / total) + 0x8000);

@@ -1,8 +1,7 @@
 // What both forms of `attend` share: its arguments, and the parts of a running softmax.
 // The cache is read once, a block of keys at a time. A query's result depends on neither
 // the other queries nor the number of threads.
-#include "vectors.h"
-#include <math.h>
+#include "softmax.h"
 #include <omp.h>
 
 #define MAX_QUERIES 32         // As in paged.py.
@@ -54,29 +53,6 @@ static inline void read_mask(const Attention *a, int t, Floats (*bias)[GROUPS]) 
     for (int j = count; j < KEYS; j++)
       ((float *)bias[row])[j] = -INFINITY;
   }
-}
-
-static inline Ints lane_numbers(void) {
-  Ints numbers;
-  for (int lane = 0; lane < LANES; lane++)
-    numbers[lane] = lane;
-  return numbers;
-}
-
-static inline float greatest(Floats x) {
-#pragma GCC unroll 4
-  for (int half = LANES / 2; half; half /= 2)
-    x = SIMD(max_ps)(x, permute(x, lane_numbers() ^ half));
-  return x[0];
-}
-
-// 2**x for x <= 0, to about 1e-5: its Taylor series on the fraction, then the exponent.
-static inline Floats power_of_two(Floats x) {
-  x = SIMD(max_ps)(x, SIMD(set1_ps)(-127)); // Whose exponent's bits are those of zero.
-  Packed whole = SIMD(cvtps_epi32)(x);
-  Floats f = (x - SIMD(cvtepi32_ps)(whole)) * (float)M_LN2;
-  Floats series = 1 + f * (1 + f * (.5f + f * (1.f / 6 + f * (1.f / 24 + f * (1.f / 120)))));
-  return series * (Floats)(((Ints)whole + 127) << 23);
 }
 
 // Weights are relative to the highest score, so a higher one shrinks the sums so far.

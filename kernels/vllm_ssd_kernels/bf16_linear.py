@@ -16,7 +16,7 @@ _AMX_STEP = 32  # Inputs that AMX takes at a time.
 
 def _kernel(inputs: int) -> Callable[..., None] | None:
     uses_amx = inputs % _AMX_STEP == 0 and native.has_amx()
-    return native.load("bf16_linear_amx" if uses_amx else "bf16_linear", 3, 4)
+    return native.load("bf16_linear_amx" if uses_amx else "bf16_linear", 3, 3)
 
 
 class Bf16Linear:
@@ -48,6 +48,5 @@ class Bf16Linear:
             x.numel() // self._inputs,
             self._inputs,
             self._outputs,
-            torch.get_num_threads(),
         )
         return y if bias is None else y.add_(bias)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ssd_kernels import native
 
 _GROUP = 64  # As in the C file.
-_KERNEL = ("int8_linear", 4, 4)
+_KERNEL = ("int8_linear", 4, 3)
 
 
 class Int8Linear:
@@ -45,6 +45,5 @@ class Int8Linear:
             x.numel() // self._inputs,
             self._inputs,
             self._outputs,
-            torch.get_num_threads(),
         )
         return y if bias is None else y.add_(bias)

@@ -7,8 +7,9 @@ import ctypes
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -19,6 +20,10 @@ PANEL = 2 * LANES  # As in vectors.h.
 
 _FLAGS = ("-x", "c", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
 
+_Note = Callable[[Callable[[], int]], None]
+_notes: list[_Note] = []
+_threads = ctypes.c_int(1)
+
 
 @cache
 def has_amx() -> bool:
@@ -28,7 +33,10 @@ def has_amx() -> bool:
 
 @cache
 def load(name: str, pointers: int, integers: int) -> Callable[..., None] | None:
-    """The function `name` of `name.c`, which takes pointers and then integers."""
+    """The function `name` of `name.c`, which takes pointers and then integers.
+
+    Its last parameter, the number of threads, is given for the caller.
+    """
     if not LANES:
         return None
     source = Path(__file__).with_name(f"{name}.c")
@@ -42,10 +50,27 @@ def load(name: str, pointers: int, integers: int) -> Callable[..., None] | None:
             function = ctypes.CDLL(built)[name]
         except (OSError, subprocess.CalledProcessError):
             return None
-    function.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int] * integers
+    function.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int] * (integers + 1)
 
     def call(*args: object) -> None:
-        if function(*args):
+        if function(*args, torch.get_num_threads()):
             raise MemoryError(name)
+        for note in _notes:
+            note(partial(function, *args, _threads))
 
     return call
+
+
+@contextmanager
+def noting_calls(note: _Note) -> Iterator[None]:
+    """In this block, `note` gets each call as a function that makes it again."""
+    _notes.append(note)
+    try:
+        yield
+    finally:
+        _notes.remove(note)
+
+
+def follow_thread_count() -> None:
+    """Noted calls will run on as many threads as PyTorch has now."""
+    _threads.value = torch.get_num_threads()

@@ -1,14 +1,14 @@
 """The draft's likeliest tokens under the noise that the target will sample with."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm_ssd_kernels import native
 from vllm_ssd_kernels.noise import gumbel_noise
-
-_CHUNK = 128
 
 
 class TopK(NamedTuple):
@@ -47,7 +47,13 @@ def noised_topk_torch(
     scores = logits.to(torch.float32, copy=True)
     add_noise = _add_cached_noise if scores.is_cpu else _add_noise
     add_noise(scores, temperature, seeds, positions, use_fp64)
-    values, tokens = _topk(scores, min(k, scores.shape[1]))
+    (rows, vocab_size), k = scores.shape, min(k, scores.shape[1])
+    if scores.is_cpu and (kernel := _kernel(vocab_size)):
+        top = TopK(torch.empty(rows, k, dtype=torch.int64), scores.new_empty(rows, k))
+        tensors = scores.contiguous(), sharpness.float().contiguous(), *top
+        kernel(*map(Tensor.data_ptr, tensors), rows, vocab_size, k)
+        return top
+    values, tokens = scores.topk(k)
     best, sharpness = values[:, :1], sharpness[:, None]
     total = scores.sub_(best).div_(sharpness).exp_().sum(dim=1, keepdim=True)
     return TopK(tokens, (values - best) / sharpness - total.log())
@@ -76,13 +82,7 @@ def _noise_row(seed: int, position: int, vocab_size: int, use_fp64: bool) -> Ten
     return gumbel_noise(seeds, positions, vocab_size, use_fp64)[0].float()
 
 
-def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which is scalar code on a CPU, on the k chunks with the best maxima."""
-    rows, vocab_size = scores.shape
-    if vocab_size % _CHUNK or vocab_size <= 2 * k * _CHUNK:
-        return scores.topk(k)
-    chunks = scores.view(rows, -1, _CHUNK)
-    best = chunks.amax(dim=2).topk(k).indices
-    picked = chunks.gather(1, best[..., None].expand(-1, -1, _CHUNK))
-    values, index = picked.flatten(1).topk(k)
-    return values, best.gather(1, index // _CHUNK) * _CHUNK + index % _CHUNK
+def _kernel(vocab_size: int) -> Callable[..., None] | None:
+    """PyTorch's `topk` is scalar code on a CPU."""
+    kernel = native.load("best_scores", 4, 3)
+    return kernel if kernel and vocab_size % native.LANES == 0 else None

@@ -78,7 +78,7 @@ def attend(
     if (
         queries <= _MAX_NATIVE_QUERIES
         and suits_native(query, cache, output)
-        and (kernel := native.load("paged_attention", 6, 7))
+        and (kernel := native.load("paged_attention", 6, 6))
     ):
         kernel(
             query.data_ptr(),
@@ -88,7 +88,6 @@ def attend(
             ctypes.byref(ctypes.c_float(scale)),
             output.data_ptr(),
             *(query.stride(0), queries, len(slots), heads, cache.shape[1], size),
-            torch.get_num_threads(),
         )
     else:
         output.copy_(attend_in_pytorch(query, read_slots(cache, slots), mask, scale))

@@ -17,7 +17,7 @@ from vllm_ssd_kernels.paged import (
 )
 
 GROUP_ROWS = 16
-_KERNEL = ("tree_attention", 10, 10)
+_KERNEL = ("tree_attention", 10, 9)
 
 
 class TreeLayout(NamedTuple):
@@ -61,7 +61,6 @@ def tree_attention(
             *(query.stride(0), layout.block_table.stride(0)),
             *(layout.own_slots.stride(0), len(layout.group_owners), page),
             *(window or 2**30, query.shape[1], kv_heads, query.shape[2]),
-            torch.get_num_threads(),
         )
     else:
         tree_attention_torch(query, cache, layout, scale, window, output)

@@ -29,7 +29,7 @@ class Loaded:
         self.load.grammar_switches = {"disable_any_whitespace": False}
         self.engine = DraftEngine(self.load)
         self.engine.has_tree_attention &= tree_attention
-        self.engine.wants_graphs = graphs
+        self.engine.graph_kind = "CUDA" if graphs else None
         if graphs and self.engine.device.type == "cpu":
             stand_in_graphs.install()
         self.oracle = transformers.AutoModelForCausalLM.from_pretrained(path)

@@ -47,10 +47,12 @@ def _capture(graph, pool):
 
 
 def install():
-    from vllm_ssd_kernels import noised_topk
+    from vllm_ssd_kernels import native, noised_topk
 
     # A CPU's cache of noise rows is keyed by value; a GPU has the kernel instead.
     noised_topk._add_cached_noise = noised_topk._add_noise
+    # The stand-in sees only operators, and so would miss a call of a C kernel.
+    native.load = lambda *kernel: None
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
     torch.cuda.graph_pool_handle = object
 

@@ -7,6 +7,8 @@ from vllm_ssd.compat.bare_model import fit_context_to_cache
 from vllm_ssd.drafter.sizes import BLOCK_SIZE, node_count
 from vllm_ssd.link.messages import Load
 
+INT8_WORKER = "vllm_ssd.drafter.int8.Int8Worker"
+
 
 def draft_config(load: Load) -> VllmConfig:
     config = EngineArgs(
@@ -22,7 +24,7 @@ def draft_config(load: Load) -> VllmConfig:
     config.cache_config.enable_extensible_kv_cache = False
     config.kernel_config.enable_jit_warmup = False
     if config.parallel_config.worker_cls.endswith(".PortableWorker"):
-        config.parallel_config.worker_cls = "vllm_ssd.drafter.int8.Int8Worker"
+        config.parallel_config.worker_cls = INT8_WORKER
     if load.max_kv_bytes:
         config.cache_config.kv_cache_memory_bytes = kv_bytes(config, load)
     fit_context_to_cache(config)

@@ -5,7 +5,9 @@ import mmap
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
+from vllm.config import VllmConfig
 
 from vllm_ssd.compat.bare_model import BareModel  # isort: skip
 from vllm_ssd.compat.attention import (
@@ -13,7 +15,7 @@ from vllm_ssd.compat.attention import (
     allow_custom_attention,
     writes_cache_in_attention,
 )
-from vllm_ssd.drafter.config import draft_config
+from vllm_ssd.drafter.config import INT8_WORKER, draft_config
 from vllm_ssd.link.messages import Load
 from vllm_ssd_kernels.paged import copy_slots, write_slots
 from vllm_ssd_kernels.tree_attention import TreeLayout, has_kernel, tree_attention
@@ -30,9 +32,7 @@ class DraftEngine:
             )
         self.device, self.kv_bytes = model.device, model.kv_bytes
         self.num_blocks = model.num_blocks
-        self.wants_graphs = self.device.type == "cuda" and not load.engine_args.get(
-            "enforce_eager"
-        )
+        self.graph_kind = _graph_kind(config, self.device)
         self._sleeps_in_vllm: bool = config.model_config.enable_sleep_mode
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
@@ -95,6 +95,17 @@ class DraftEngine:
         # The draft's vocabulary may lack the target's padding rows.
         tokens = tokens.clamp(0, self.vocab_size - 1).int()
         return self._model.run(tokens, positions, slots, metadata)
+
+
+def _graph_kind(config: VllmConfig, device: torch.device) -> str | None:
+    model = config.model_config
+    if model.enforce_eager:
+        return None
+    if device.type == "cuda":
+        return "CUDA"
+    # A CPU's graph needs our C kernels, which read the layout of a pass as they run.
+    is_portable = config.parallel_config.worker_cls == INT8_WORKER
+    return "CPU" if is_portable and model.dtype == torch.bfloat16 else None
 
 
 def _release_pages(storage: UntypedStorage) -> None:

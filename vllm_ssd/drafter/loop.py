@@ -167,7 +167,7 @@ class Drafter:
         self.roster.forget_kv()
         self._is_asleep = isinstance(chore, Sleep)
         if isinstance(chore, Reload):
-            self._model.engine.reload(chore.model)
+            self._model.reload(chore.model)
         elif self._is_asleep:
             self._model.engine.sleep()
         else:

@@ -1,4 +1,4 @@
-"""One pass of the draft model, the same on a CPU and in a GPU's graphs.
+"""One pass of the draft model, the same on a CPU and on a GPU.
 
 The cache holds the pool's blocks, and then one slot for each node. A graph's rows are
 padded at the front, so that its nodes are always its last rows.
@@ -24,7 +24,8 @@ from vllm_ssd.options import Options
 from vllm_ssd.policy.grower import children_listed, tree_depth
 from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout
 
-_GRAPH_ROWS = (8, 32, 64, 128, 256)  # Besides a whole pass.
+_GPU_ROWS = (8, 32, 64, 128, 256)  # Besides a whole pass.
+_CPU_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32)  # A longer pass has no graph.
 _GRAPH_MOVES = (16, 256)
 _MAX_NODES = 256  # In one pass.
 
@@ -52,12 +53,15 @@ class DraftModel:
         on_cpu = engine.device.type == "cpu"
         self.limits = sizes.limits(load, node_blocks * BLOCK_SIZE, max_len, on_cpu)
         self._children = children_listed(self.limits, self._options)
-        self._graphs = Graphs(engine.device, engine.wants_graphs and self.mixes_rows)
-        # Even without graphs, a GPU would compile its kernels again for each new size.
-        self._pads = self._graphs.enabled or (self.mixes_rows and not on_cpu)
-        self._sizes = [n for n in _GRAPH_ROWS if n < self.max_tokens] + [
-            self.max_tokens
-        ]
+        kind = engine.graph_kind if self.mixes_rows else None
+        self._graphs = Graphs(engine.device, kind)
+        self._sizes: list[int] = []  # The rows that a pass is padded to.
+        if kind == "CPU":
+            self._sizes = [n for n in _CPU_ROWS if n <= self.max_tokens]
+        elif kind or (self.mixes_rows and not on_cpu):
+            # Even without graphs, a GPU would compile its kernels for each new size.
+            self._sizes = [n for n in _GPU_ROWS if n < self.max_tokens]
+            self._sizes.append(self.max_tokens)
         self.table = BlockTable(load.num_slots, max_len)
         self._table = torch.from_numpy(self.table.blocks).to(engine.device, copy=True)
 
@@ -67,8 +71,8 @@ class DraftModel:
             f"{gib:.2f} GiB of KV cache ({tokens:,} tokens), for contexts of up to "
             f"{self.limits.max_len:,} tokens"
         )
-        if self._graphs.enabled:
-            return f"{text}, and its pass in CUDA graphs"
+        if self._graphs.kind:
+            return f"{text}, and its pass in {self._graphs.kind} graphs"
         return text if self.mixes_rows else f"{text}, and without tree attention"
 
     def read(
@@ -80,8 +84,11 @@ class DraftModel:
             self._table[tree] = torch.from_numpy(self.table.blocks[tree])
         if self._apart:
             found = self._head_alone(self._apart.run(rows, self.table), drawn, edits)
-        elif edits:  # Their sizes differ from pass to pass, so no graph can hold them.
-            hidden = self._graphs.run(self._body, (), self._inputs(rows, drawn)[:2])
+        elif edits or self.engine.graph_kind == "CPU":
+            # No graph can hold edits, whose sizes vary, or a CPU's cache of noise.
+            inputs = self._inputs(rows, drawn)[:2]
+            is_padded = len(inputs[1]) in self._sizes
+            hidden = self._graphs.run(self._body, (), inputs, is_padded)
             found = self._head_alone(hidden, drawn, edits)
         else:
             inputs = self._inputs(rows, drawn)
@@ -100,15 +107,19 @@ class DraftModel:
             part = _padded(part, self._size(part.shape[1], _GRAPH_MOVES))
             self._graphs.run(self.engine.copy_slots, (), [part])
 
+    def reload(self, model: str) -> None:
+        self._graphs.forget_weights()
+        self.engine.reload(model)
+
     def warm_up(self) -> float:
         """Run each kind of pass on the null block. Gives the slowest's seconds.
 
         The largest graph is captured first, so that the others fit in its memory.
         """
-        for size in self._sizes[::-1] if self._pads else (self.max_nodes, 1):
+        for size in self._sizes[::-1] or (self.max_nodes, 1):
             for cuts in (True, False):
                 self.dry_run(size, min(size, self.max_nodes), cuts)
-            if self._pads:
+            if self._sizes:
                 self.dry_run(size, min(size, self.max_nodes), edits=NO_EDITS)
         for size in reversed(_GRAPH_MOVES):
             self.keep(np.full(size, self._load.num_slots), np.zeros(size, np.int64))
@@ -135,13 +146,13 @@ class DraftModel:
         self.read(rows, Draws(*drawn, cuts and nodes > 0), edits)
 
     def _size(self, count: int, graph_sizes: Sequence[int]) -> int:
-        if not self._pads:
+        if not self._sizes:
             return count
-        return next(size for size in graph_sizes if size >= count)
+        return next((size for size in graph_sizes if size >= count), count)
 
     def _inputs(self, rows: Rows, drawn: Draws) -> list[np.ndarray]:
         size = self._size(len(rows.trees), self._sizes)
-        heads = min(size, self.max_nodes) if self._pads else len(rows.depths)
+        heads = min(size, self.max_nodes) if self._sizes else len(rows.depths)
         packed = pack(tuple(rows), size, self._first_slot)
         return [*packed, _padded(drawn.whole, heads), _padded(drawn.fractions, heads)]
 

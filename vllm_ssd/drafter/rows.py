@@ -72,7 +72,7 @@ def pack(rows: tuple, size: int, first_slot: int) -> tuple[np.ndarray, np.ndarra
         elif given >= 0:
             columns[2, row] = slots[given]
         columns[3, row], columns[4, row] = columns[1, row] + 1 - own, own
-        if tree != last_tree or row - group_start == GROUP_ROWS:
+        if tree != last_tree or given == 0 or row - group_start == GROUP_ROWS:
             columns[5, groups], columns[6, groups] = row, tree
             groups, group_start, last_tree = groups + 1, row, tree
     for group in range(groups, size + 1):

@@ -130,7 +130,8 @@ class _PackedLinear:
 def _linear(x: Tensor, handle: Tensor, bias: Tensor | None, width: int) -> Tensor:
     for pace in pacers:
         pace()
-    return _products[int(handle)](x, bias)
+    # `int` would be an operator, which a recorded pass takes for reading its input.
+    return _products[handle.tolist()](x, bias)  # type: ignore[index]
 
 
 def _linear_shape(x: Tensor, handle: Tensor, bias: Tensor | None, width: int) -> Tensor:
