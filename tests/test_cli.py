@@ -10,9 +10,10 @@ import pytest
 from support.commands import run
 from support.server import free_port
 
+from vllm_ssd.cli import demo
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Curve
-from vllm_ssd.measure.records import Guesses
+from vllm_ssd.measure.records import Guesses, Piece
 from vllm_ssd.measure.replay import replay
 
 PAIR = ["--model", "no/target", "--draft", "no/draft"]
@@ -201,3 +202,22 @@ class TestDoctor:
         argv = "--model", tiny("llama"), "--draft", tiny("llama"), "--engine-args", huge
         code, said = run(capsys, "doctor", *argv)
         assert code == 1 and "FAIL memory" in said
+
+
+def test_the_demo_compares_speeds_and_tokens_with_plains():
+    def answer(*outputs):
+        return [Piece(10 + n / 2, tokens, "") for n, tokens in enumerate(outputs)]
+
+    answers = {
+        "Plain": answer([1], [2], [3], [4]),
+        "Stock": answer([1], [2, 3], [5]),
+        "SSD": answer([1], [2, 3, 4]),
+    }
+    rows = [line.split() for line in demo.summary(answers, 1, 4).splitlines()]
+    assert rows[1:4] == [
+        ["Plain", "2.0", "1.00x", "1.00", "yes"],
+        ["Stock", "3.0", "1.50x", "1.50", "no"],
+        ["SSD", "6.0", "3.00x", "3.00", "yes"],
+    ]
+    assert "0.25" in rows[4]
+    assert "too short" in demo.summary(answers | {"SSD": answer([1])}, 0, 0)

@@ -65,6 +65,7 @@ def best_fixed_speed(patch, machine, phase, lengths):
 
 
 @pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+@pytest.mark.slow
 def test_it_is_near_the_best_fixed_setting_within_50_steps(machine, monkeypatch):
     simulation, found = Simulation(monkeypatch, machine), {}
     for name, phase in PHASES.items():
@@ -179,6 +180,16 @@ def test_a_pass_with_fewer_cores_is_priced_at_its_own_time(seconds):
 def test_reading_ahead_saves_less_of_a_wait_that_others_would_need():
     shared, own = (terms_on_shared_cores(4, share=share) for share in (0.5, 0.0))
     assert shared.wait_price < own.wait_price / 3
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_a_short_prompt_waits_for_the_first_token_on_shared_hardware(share):
+    rule = Rule(Setting(7, True, share, True, 1000, 10))
+    assert not rule.defers(4000)  # No pass has been timed.
+    for _ in range(20):
+        rule.observe_step(1, 1.0)
+        rule.observe_pass(Timing(64, 0.3, awaited=False))
+    assert rule.defers(100) == bool(share) and not rule.defers(4000)
 
 
 def test_nothing_is_compiled_once_requests_run(monkeypatch):

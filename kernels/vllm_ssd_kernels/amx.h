@@ -2,6 +2,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifndef __AMX_TILE__ // The compiler is too old.
+#undef AMX
+#endif
+
 #define TILE_ROWS 16
 #define STEP 32 // The bfloat16 values in a tile's row.
 

@@ -1,5 +1,4 @@
 // `attend` for a CPU with AMX, which halves the time of many queries.
-#include "amx.h"
 
 // The softmaxes of all the queries that read one KV head. Query `row * group + h` is head
 // `h` of the group. Each array has a tile's rows to spare, so a tile may start anywhere.

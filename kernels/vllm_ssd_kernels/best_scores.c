@@ -3,14 +3,12 @@
 
 static void one_row(const float *scores, int count, int k, float sharpness, int64_t *tokens,
                     float *best) {
-  for (int rank = 0; rank < k; rank++)
-    tokens[rank] = rank, best[rank] = -INFINITY;
   for (int start = 0; start < count; start += LANES) {
-    if (!any_above(SIMD(loadu_ps)(scores + start), best[k - 1]))
+    if (start >= k && !any_above(SIMD(loadu_ps)(scores + start), best[k - 1]))
       continue;
     for (int token = start; token < start + LANES; token++)
-      if (scores[token] > best[k - 1]) {
-        int rank = k - 1;
+      if (token < k || scores[token] > best[k - 1]) {
+        int rank = token < k ? token : k - 1;
         for (; rank && scores[token] > best[rank - 1]; rank--)
           tokens[rank] = tokens[rank - 1], best[rank] = best[rank - 1];
         tokens[rank] = token, best[rank] = scores[token];

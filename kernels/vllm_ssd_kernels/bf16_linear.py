@@ -1,6 +1,6 @@
 """A bfloat16 linear layer for a CPU, which reads its weights once for a few rows.
 
-oneDNN reads the weights a second time from seven rows up, and is slow at one. A row's
+oneDNN takes up to twice as long at the row counts of decoding and verifying. A row's
 result does not depend on the other rows, so batching changes no token here.
 """
 

@@ -1,13 +1,14 @@
 // bfloat16 attention of a few queries over chosen cache slots. See paged.py.
+#include "amx.h"
 #include "attention.h"
 
 #include "attend_vectors.h"
-#if AMX && defined(__AMX_BF16__)
+#if AMX
 #include "attend_amx.h"
 #endif
 
 static int attend(Attention a) {
-#if AMX && defined(__AMX_BF16__)
+#if AMX
   if (a.size % STEP == 0)
     return attend_with_amx(a);
 #endif

@@ -12,6 +12,8 @@ from support.engines import PACED
 
 from vllm_ssd import trace
 
+pytestmark = pytest.mark.slow
+
 ENGINE = {"dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.2}
 ENGINE["kv_cache_memory_bytes"] = 1 << 26
 
@@ -76,7 +78,7 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
     assert {"verify", "pass", "miss"} <= names and names & {"hit", "late hit"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_plan_replays_a_trace_of_the_pair(tiny):
     done = run(tiny, "plan", "--temperature", "1")
     assert done.returncode == 0 and '"num_speculative_tokens": 3' in done.stdout

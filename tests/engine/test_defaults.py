@@ -24,7 +24,10 @@ def plain(tiny):
         yield engine
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(n, marks=[pytest.mark.slow] * (n != "sync")) for n in ENGINES],
+)
 def engine(request, tiny):
     spec, env = ssd(tiny("qwen3", error=0.01), k=None), {pace.FLAT_ROWS: "12"}
     with Engine(tiny("qwen3"), spec, env, **ENGINES[request.param]) as engine:

@@ -40,6 +40,8 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.policy.terms import WAITING, Terms
 
+pytestmark = pytest.mark.slow
+
 K, SECRET, OPTIONS = 4, "fedcba9876543210" * 2, {"budget": 8}
 PROMPTS = random_prompts(5, 20)
 PARAMS = {"temperature": 1, "seed": 3, "max_tokens": 120}

@@ -9,6 +9,8 @@ from support.models import random_prompts
 from support.random_trees import hide_in_trees
 from support.server import serve
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(5, 20, 33, 8)
 PARAMS = {"temperature": 1, "seed": 3, "max_tokens": 60}
 
@@ -36,7 +38,7 @@ def drafters(family):
     [
         {"tensor_parallel_size": 2, "async_scheduling": True},
         {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
-        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.long),
     ],
     ids=["tensor", "sharded", "pipeline"],
 )
@@ -61,7 +63,7 @@ def book_twice(llm):
     )[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_ray_executor(tiny, expected, monkeypatch):
     ray = pytest.importorskip("ray")
     args = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
@@ -81,7 +83,7 @@ def test_the_ray_executor(tiny, expected, monkeypatch):
         ray.shutdown()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("count", [2, 1], ids=["a drafter each", "one for both"])
 def test_replicas_and_both_api_servers(tiny, expected, tmp_path, count):
     named = f"cpu:{max(os.sched_getaffinity(0))}"

@@ -29,6 +29,8 @@ llm = vllm.LLM(
 from vllm.v1.worker.gpu import model_runner
 from vllm_ssd.compat.attention import CustomAttention
 
+pytestmark = pytest.mark.slow
+
 config, core = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core
 for untouched in (
     config.try_verify_and_update_config,

@@ -14,7 +14,7 @@ from support.server import serve
 
 from vllm_ssd import trace
 
-pytestmark = pytest.mark.usefixtures("real_draft")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real_draft")]
 
 PROMPTS = [
     "The three primary colours are",
@@ -37,7 +37,7 @@ def plain():
 
 @pytest.fixture(
     scope="module",
-    params=["Scheduler", pytest.param("AsyncScheduler", marks=pytest.mark.slow)],
+    params=["Scheduler", pytest.param("AsyncScheduler", marks=pytest.mark.long)],
 )
 def engine(request, tmp_path_factory, all_cores):
     """The async one is also compiled and warmed up, as on a GPU."""

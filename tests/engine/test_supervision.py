@@ -13,6 +13,8 @@ from support.pace import KEEP_DEADLINE
 
 import vllm_ssd
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(9, 30)
 PARAMS = {"temperature": 1, "seed": 5, "max_tokens": 120, "ignore_eos": True}
 
@@ -99,7 +101,7 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     assert accepted >= 0.8 * (drafted - side)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_idle_drafters_fail_and_come_back(engines, expected):
     before = [engine.stats() for engine in engines]
     for stats, number in zip(before, (signal.SIGKILL, signal.SIGSTOP), strict=True):
@@ -128,7 +130,7 @@ def test_the_drafter_goes_with_its_worker(engines):
 
 
 @pytest.mark.parametrize(
-    "multiprocess", ["0", pytest.param("1", marks=pytest.mark.slow)]
+    "multiprocess", ["0", pytest.param("1", marks=pytest.mark.long)]
 )
 def test_deleting_the_llm_ends_the_drafter(tiny, expected, multiprocess):
     model, spec = tiny("llama"), ssd(tiny("llama"))

@@ -13,6 +13,8 @@ from support.models import random_prompts
 
 import vllm_ssd
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(5, 17, 40)
 
 

@@ -5,7 +5,13 @@ import torch
 from support import kernel_cases
 
 from vllm_ssd_kernels import native
-from vllm_ssd_kernels.paged import additive_mask, attend, slots_of
+from vllm_ssd_kernels.paged import (
+    additive_mask,
+    attend,
+    read_slots,
+    slots_of,
+    write_slots,
+)
 from vllm_ssd_kernels.tree_attention import tree_attention
 
 BLOCK = 16
@@ -98,6 +104,18 @@ def test_each_node_of_a_tree_has_those_bits_too(seed):
 
 @pytest.mark.skipif(not native.LANES, reason="needs AVX2")
 def test_the_c_kernel_builds_where_it_should():
-    assert native.load("paged_attention", 6, 7) and native.load(
-        "tree_attention", 10, 10
-    )
+    assert native.load("paged_attention", 6, 6) and native.load("tree_attention", 10, 9)
+    assert native.load("write_slots", 4, 5) and native.load("best_scores", 4, 3)
+
+
+@pytest.mark.parametrize("token_major", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 7, 200])
+def test_a_write_changes_its_own_slots_and_no_others(rows, dtype, token_major):
+    torch.manual_seed(rows)
+    cache, slots = make_cache(3, 24, dtype, token_major), torch.randperm(64 * BLOCK)
+    key, value = torch.randn(rows, 3, 24).to(dtype), torch.randn(rows, 5, 24).to(dtype)
+    expected = read_slots(cache, slots)
+    expected[:rows] = torch.cat((key, value[:, 2:]), dim=2)
+    write_slots(cache, slots[:rows], key, value[:, 2:])
+    assert torch.equal(read_slots(cache, slots), expected)

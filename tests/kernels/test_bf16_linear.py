@@ -4,17 +4,15 @@ import torch
 from vllm_ssd_kernels import native
 from vllm_ssd_kernels.bf16_linear import Bf16Linear
 
-pytestmark = pytest.mark.skipif(
-    not native.LANES or torch.cpu.get_capabilities().get("amx_bf16"),
-    reason="needs AVX2, and no AMX",
-)
+pytestmark = pytest.mark.skipif(not native.LANES, reason="needs AVX2")
 
 
-@pytest.mark.parametrize("rows", [*range(1, 14), 25, 96, 109])
-def test_each_row_is_the_rounded_product_whatever_the_batch(rows):
+@pytest.mark.parametrize("inputs", [590, 4096])  # AMX takes only the second.
+@pytest.mark.parametrize("rows", [*range(1, 14), 16, 17, 25, 33, 96, 109, 300])
+def test_each_row_is_the_rounded_product_whatever_the_batch(rows, inputs):
     torch.manual_seed(rows)
-    weight, bias = torch.randn(96, 590).bfloat16(), torch.randn(96).bfloat16()
-    x = torch.randn(1, rows, 590).bfloat16()
+    weight, bias = torch.randn(96, inputs).bfloat16(), torch.randn(96).bfloat16()
+    x = torch.randn(1, rows, inputs).bfloat16()
     assert Bf16Linear.suits(weight)
     linear = Bf16Linear(weight)
     product = linear(x, None)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vllm_ssd_kernels.noise import gumbel_noise
+from vllm_ssd_kernels.noised_topk import noised_topk
 
 SEEDS = torch.tensor([0, 1, -1, 2**63 - 1, -(2**63), 0x1234_5678_9ABC_DEF0])
 POSITIONS = torch.tensor([0, 7, 7, 4095, 2**30 + 5, 123_456])
@@ -44,3 +45,21 @@ def test_noise_is_standard_gumbel():
 def test_noise_needs_no_host_read():
     noise = gumbel_noise(SEEDS.to("meta"), POSITIONS.to("meta"), 100)
     assert noise.shape == (len(SEEDS), 100)
+
+
+@pytest.mark.parametrize("vocab", [16, 1001, 4096])  # The C kernel takes whole vectors.
+@pytest.mark.parametrize("k", [1, 8, 64])
+def test_the_best_tokens_and_their_share_of_the_softmax(vocab, k):
+    torch.manual_seed(vocab)
+    logits, sharpness = 5 * torch.randn(3, vocab), torch.tensor([0.75, 1.0, 2.0])
+    logits[0], logits[1, 3:] = logits[0].sort().values, -torch.inf
+    zeros = torch.zeros(3, dtype=torch.int64)
+    tokens, log_probs = noised_topk(logits, zeros.float(), zeros, zeros, k, sharpness)
+    expected = (logits / sharpness[:, None]).log_softmax(1)
+    torch.testing.assert_close(
+        log_probs, expected.topk(min(k, vocab)).values, atol=1e-4, rtol=1e-5
+    )
+    torch.testing.assert_close(
+        expected.gather(1, tokens), log_probs, atol=1e-4, rtol=1e-5
+    )
+    assert all(len(set(row)) == len(row) for row in tokens.tolist())

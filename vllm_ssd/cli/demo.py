@@ -1,28 +1,27 @@
-"""`vllm-ssd demo`: stream one answer with SSD, and say how it went."""
+"""`vllm-ssd demo`: one answer from plain decoding, stock speculation and SSD."""
 
 import argparse
-import os
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import vllm_ssd
 from vllm_ssd.cli import arguments
 
 if TYPE_CHECKING:
-    from vllm import LLM
+    from vllm_ssd.measure.records import Piece
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Write a Python function that checks whether a number is prime."
-_CONTEXT = 2048
+_ENGINE = "vllm_ssd.measure.streaming:StreamingEngine"
+_ENGINE_ARGS = {"max_model_len": 2048, "max_num_seqs": 1}
+_STOCK_K = 5
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "demo",
-        help="stream one answer, and print its speed and hit rate",
+        help="answer one prompt with plain decoding, stock speculation and SSD",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--model", default=_TARGET, help="the target")
@@ -39,35 +38,52 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # Starts sooner.
-    os.environ.update(arguments.start_trace(args.trace))
+    from vllm_ssd.measure.process import Remote
+
+    env = arguments.start_trace(args.trace)
     for model in (args.model, args.draft):
         _download(model)
-    print("Loading and compiling both models; allow a few minutes.", file=sys.stderr)
-    from vllm import LLM
-    from vllm.exceptions import VLLMValidationError
+    stock = {"method": "draft_model", "num_speculative_tokens": _STOCK_K}
+    methods = {
+        "Plain": None,
+        f"Stock, K={_STOCK_K}": stock | {"model": args.draft},
+        "SSD": {"method": "ssd", "model": args.draft},
+    }
+    answers: dict[str, list[Piece]] = {}
+    for name, spec in methods.items():
+        print(f"{name}: loading and compiling; allow a minute or two.", file=sys.stderr)
+        with Remote(_ENGINE, args.model, spec, _ENGINE_ARGS, env=env) as engine:
+            print(f"\n{name} > {args.prompt}\n")
+            answers[name] = []
+            for piece in engine.stream("chat", args.prompt, args.max_tokens):
+                answers[name].append(piece)
+                print(piece.text, end="", flush=True)
+            print("\n")
+            if name == "SSD":
+                (stats,) = engine.stream("stats")
+    print(summary(answers, stats["hits"], stats["lookups"]))
 
-    spec = {"method": "ssd", "model": args.draft}
-    llm = LLM(
-        args.model, speculative_config=spec, max_model_len=_CONTEXT, max_num_seqs=1
-    )
-    print(f"\n> {args.prompt}\n")
-    try:
-        arrivals = _stream(llm, args.prompt, args.max_tokens)
-    except VLLMValidationError as error:
-        raise ValueError(error) from None
-    stats = vllm_ssd.stats(llm)
-    print("\n")
-    if len(arrivals) < 2:
-        print("The answer was too short to measure.")
-        return
-    tokens = sum(count for _, count in arrivals[1:])  # The first comes from the prompt.
-    seconds = arrivals[-1][0] - arrivals[0][0]
-    print(f"Tokens a second: {tokens / seconds:.1f}")
-    print(f"Tokens a round:  {tokens / (len(arrivals) - 1):.2f}")
-    hits, lookups = stats["hits"], stats["lookups"]
-    print(f"Hit rate:        {hits / max(1, lookups):.2f} ({hits} of {lookups})")
+
+def summary(answers: dict[str, list["Piece"]], hits: int, lookups: int) -> str:
+    """The first answer is plain decoding's. First tokens come from the prompt, and so
+    are not counted."""
+    if min(map(len, answers.values())) < 2:
+        return "The answer was too short to measure."
+    lines = [f"{'':12}Tokens a second  Over plain  Tokens a round  Same tokens"]
+    measured = []
+    for name, pieces in answers.items():
+        count = sum(len(piece.tokens) for piece in pieces[1:])
+        speed = count / (pieces[-1].time - pieces[0].time)
+        tokens = [token for piece in pieces for token in piece.tokens]
+        measured.append((speed, tokens))
+        plain_speed, plain_tokens = measured[0]
+        lines.append(
+            f"{name:12}{speed:15.1f}{speed / plain_speed:11.2f}x"
+            f"{count / (len(pieces) - 1):16.2f}"
+            f"{'yes' if tokens == plain_tokens else 'no':>13}"
+        )
+    lines.append(f"Hit rate of SSD: {hits / max(1, lookups):.2f} ({hits} of {lookups})")
+    return "\n".join(lines)
 
 
 def _download(model: str) -> None:
@@ -80,27 +96,3 @@ def _download(model: str) -> None:
             allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"],
             ignore_patterns=["*/*"],
         )
-
-
-def _stream(llm: "LLM", prompt: str, max_tokens: int) -> list[tuple[float, int]]:
-    """Print the answer as it comes; returns each round's time and token count."""
-    from vllm import SamplingParams
-    from vllm.sampling_params import RequestOutputKind
-
-    tokens = llm.get_tokenizer().apply_chat_template(
-        [{"role": "user", "content": prompt}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=False,
-    )
-    params = SamplingParams(
-        temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA
-    )
-    engine, arrivals = llm.llm_engine, []
-    (request,) = engine.renderer.render_cmpl([{"prompt_token_ids": tokens}])
-    engine.add_request("demo", request, params)
-    while engine.has_unfinished_requests():
-        for output in engine.step():
-            arrivals.append((time.perf_counter(), len(output.outputs[0].token_ids)))
-            print(output.outputs[0].text, end="", flush=True)
-    return arrivals

@@ -1,4 +1,4 @@
-"""The kernels that `torch.compile` built for a CPU, whose calls bypass the dispatcher."""
+"""The kernels that `torch.compile` builds for a CPU, which bypass the dispatcher."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,9 @@ require(PyCodeCache, "modules")
 
 
 @contextmanager
-def noting_compiled_kernels(note: Callable[[Callable[[], Any]], None]) -> Iterator[None]:
+def noting_compiled_kernels(
+    note: Callable[[Callable[[], Any]], None],
+) -> Iterator[None]:
     """In this block, each call of one is also given to `note`, with its arguments."""
 
     def noted(kernel: Callable[..., None], *args: Any) -> None:

@@ -77,7 +77,8 @@ class Proposer:
         self.requests[slot] = request
         self._matches.start(slot, request.tokens, request.scope)
         self.rule.arrive()
-        self.client.add(request, Trust().mean(self._usual.mean) * bool(self._width))
+        is_read = bool(self._width) and not self.rule.defers(len(request.tokens))
+        self.client.add(request, Trust().mean(self._usual.mean) * is_read)
 
     def remove(self, slot: int) -> None:
         if request := self.requests.pop(slot, None):

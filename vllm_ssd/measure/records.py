@@ -11,6 +11,14 @@ class Answer(NamedTuple):
     arrivals: list[float]  # Of each output, in seconds since the request was sent.
 
 
+class Piece(NamedTuple):
+    """One output of a streamed answer."""
+
+    time: float
+    tokens: list[int]
+    text: str
+
+
 class Machine(NamedTuple):
     """What an engine runs on, and what a token through each model costs it."""
 

@@ -20,12 +20,12 @@ class PassTime:
         # A pass that the target waits for has its cores too. Its speed is first taken
         # to grow with the square root of their number.
         self._curve, self._target = Curve(knee, -math.log(share or 1) / 2), target
-        self._is_timed, self._quiet, self._recovery = False, 0, 1.0
+        self.is_timed, self._quiet, self._recovery = False, 0, 1.0
         self._slowest_step = 0.0  # The target's, since the last pass.
 
     def __call__(self, rows: int) -> float:
         """Until a pass has been timed, one is taken to be cheap enough to wait for."""
-        if not self._is_timed:
+        if not self.is_timed:
             return float(self._target(1) / 100)
         return float(self._curve(rows) * self._recovery)
 
@@ -42,11 +42,11 @@ class PassTime:
     def observe(self, timing: Timing) -> None:
         rows, seconds, awaited = timing
         # Slowness that has outlasted a long rest is no accident.
-        if self._is_timed and self._quiet <= _QUIET_STEPS:
+        if self.is_timed and self._quiet <= _QUIET_STEPS:
             expected = self._curve(rows) * (1 if awaited else self.slowdown)
             seconds = min(seconds, _MOST_SURPRISE * expected)
         self._curve.observe(rows, seconds, busy=not awaited)
-        self._is_timed, self._quiet, self._recovery = True, 0, 1.0
+        self.is_timed, self._quiet, self._recovery = True, 0, 1.0
         self._slowest_step = float(self._target(1))
 
     def age(self) -> None:

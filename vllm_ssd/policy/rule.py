@@ -142,6 +142,16 @@ class Rule:
         share = self._share if self._setting.overlap else 1
         return gains * (gains > share * self._wait_price * self._pass.hope)
 
+    def defers(self, prompt: int) -> bool:
+        """Whether the drafter should leave a prompt until the first token is out.
+
+        On shared hardware it would delay that token. The step after has no draft in any
+        case, so a prompt that can be read within that step loses nothing by waiting.
+        """
+        if not (self._setting.share and self._pass.is_timed):
+            return False
+        return self._pass(prompt) * self._pass.slowdown < self.target(self._batch)
+
     def terms(self, waiting: bool) -> Terms:
         rows = self._batch
         seconds, row = self._pass(rows), (self._pass(rows + 8) - self._pass(rows)) / 8
