@@ -3,6 +3,8 @@
 import argparse
 import json
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ _EDIT = (
     "Rename the function `{entry_point}` to `solve`, and annotate the type of each "
     "variable. Change nothing else.\n\n```python\n{prompt}{canonical_solution}```"
 )
+_NOTES = "Some notes, which you may ignore:\n\n{}\n\nNow answer this.\n\n{}"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -45,7 +48,21 @@ def to_summarise(folder: Path, each: int) -> list[str]:
     ]
 
 
-SETS = {"mixed": mixed_set, "edits": code_edits, "json": to_summarise}
+def in_context(problems: int, folder: Path, each: int) -> list[str]:
+    """The mixed set, with GSM8K's last few problems before each prompt."""
+    chats = prompts.load(folder / "gsm8k.jsonl")[-problems:]
+    notes = "\n".join(chat[0]["content"] for chat in chats)
+    return [_NOTES.format(notes, text) for text in mixed_set(folder, each)]
+
+
+SETS: dict[str, Callable[[Path, int], list[str]]] = {
+    "mixed": mixed_set,
+    "edits": code_edits,
+    "json": to_summarise,
+    # With SmolLM2's tokenizer, the prompts have about as many tokens as the name says.
+    "400": partial(in_context, 4),
+    "4096": partial(in_context, 60),
+}
 
 
 def ssd(base: dict[str, Any] | None = None, k: int = 0, **options: Any) -> list[str]:

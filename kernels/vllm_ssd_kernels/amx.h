@@ -2,7 +2,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifndef __AMX_TILE__ // The compiler is too old.
+// The compiler may be too old, and a virtual machine may hide some of these.
+#if !(LANES == 16 && __AMX_TILE__ && __AMX_BF16__ && __AVX512BF16__)
 #undef AMX
 #endif
 

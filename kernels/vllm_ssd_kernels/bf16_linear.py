@@ -15,8 +15,10 @@ _AMX_STEP = 32  # Inputs that AMX takes at a time.
 
 
 def _kernel(inputs: int) -> Callable[..., None] | None:
-    uses_amx = inputs % _AMX_STEP == 0 and native.has_amx()
-    return native.load("bf16_linear_amx" if uses_amx else "bf16_linear", 3, 3)
+    if inputs % _AMX_STEP == 0 and native.has_amx():
+        # An old compiler cannot build it.
+        return native.load("bf16_linear_amx", 3, 3) or native.load("bf16_linear", 3, 3)
+    return native.load("bf16_linear", 3, 3)
 
 
 class Bf16Linear:

@@ -162,7 +162,7 @@ def beside_idle_sessions(llm):
     """Gives the requests that the drafter and the worker have, late in an answer."""
     from vllm import SamplingParams
 
-    engine, proposer = llm.llm_engine, speculator_of(llm)._link.proposer
+    engine, proposer = llm.llm_engine, speculator_of(llm)._look_up.proposer
     core, params = engine.engine_core.engine_core, SamplingParams(max_tokens=3)
     names = [f"session {n}" for n in range(16)]
     for name, prompt in zip(

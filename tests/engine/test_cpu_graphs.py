@@ -70,5 +70,5 @@ def test_a_graph_gives_the_models_own_scores_before_and_after_a_reload(tiny):
 
         host.run(reload)
         after, graphs = host.run(compare)
-    assert graphs and all(graphed == run for graphed, run in before + after)
+    assert graphs == at_start and all(graphed == run for graphed, run in before + after)
     assert len({str(graphed) for graphed, _ in before + after}) == 14

@@ -22,7 +22,12 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(n, marks=[pytest.mark.slow] * (n == "graphs")) for n in SETUPS
+    ],
+)
 def host(request, tiny):
     family, *setup = SETUPS[request.param]
     path = tiny(family)

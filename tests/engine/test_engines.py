@@ -110,6 +110,7 @@ class TestSmallCache:
     ("k", "family", "target_padding", "draft_padding", "slots"),
     [(1, "llama", 0, 128, 1), (4, "qwen3", 128, 0, 4), (10, "windowed", 0, 0, 4)],
 )
+@pytest.mark.slow
 def test_context_limit_padding_and_reused_slots(
     tiny, k, family, target_padding, draft_padding, slots
 ):
@@ -132,7 +133,7 @@ def test_one_family_drafts_for_another(tiny, plain_llama):
     """Nothing is accepted here, so nearly every step misses, and waits."""
 
     def shorten_deadline(llm):
-        speculator_of(llm)._link.proposer._options = Options(timeout_ms=0.01)
+        speculator_of(llm)._look_up.proposer._options = Options(timeout_ms=0.01)
 
     prompts = random_prompts(5, 9)
     params = {"temperature": 1, "seed": 9, "max_tokens": 100}

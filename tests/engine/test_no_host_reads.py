@@ -45,7 +45,7 @@ def watched_steps(llm):
         return unwatched
 
     speculator, steps = speculator_of(llm), []
-    link, propose = speculator._link, speculator.propose
+    link, propose = speculator._look_up, speculator.propose
     state = llm.llm_engine.model_executor.driver_worker.model_runner.model_state
     prepare = state.attn_hook
     verified = link._verified

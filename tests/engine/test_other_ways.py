@@ -40,6 +40,7 @@ def plain(tiny):
         yield engine
 
 
+@pytest.mark.slow
 class TestLossless:
     @pytest.fixture(scope="class", params=LOSSLESS)
     @staticmethod
@@ -111,7 +112,7 @@ def confidences(llm):
 
     def watched(batch, *args, **kwargs):
         drafts = propose(batch, *args, **kwargs)
-        draft = speculator._link.proposer.requests[batch.idx_mapping_np[0]].served
+        draft = speculator._look_up.proposer.requests[batch.idx_mapping_np[0]].served
         seen.append((len(draft), speculator.draft_token_confidence_probs[0].tolist()))
         return drafts
 
@@ -132,7 +133,7 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
         llm = LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
         speculator = speculator_of(llm)
         speculator._notes = Confidences(
-            llm.llm_engine.vllm_config, speculator._link._device
+            llm.llm_engine.vllm_config, speculator._look_up._device
         )
         speculator.draft_token_confidence_probs = speculator._notes.values
         return llm

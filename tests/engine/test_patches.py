@@ -8,7 +8,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from support.engines import PACED
+
+pytestmark = pytest.mark.slow
 
 PATCHES = sorted((Path(__file__).parents[2] / "patches").glob("*.patch"))
 RUN = """
@@ -28,8 +31,6 @@ llm = vllm.LLM(
 )
 from vllm.v1.worker.gpu import model_runner
 from vllm_ssd.compat.attention import CustomAttention
-
-pytestmark = pytest.mark.slow
 
 config, core = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core
 for untouched in (

@@ -63,7 +63,7 @@ def sample(llm, wrong):
 def sample_once(llm, wrong, seeds):
     """Each text, and for each of its tokens whether its round began with a hit."""
     speculator = speculator_of(llm)
-    proposer, notes = speculator._link.proposer, speculator._notes
+    proposer, notes = speculator._look_up.proposer, speculator._notes
     propose, update, rounds = proposer.propose, notes.update, {}
 
     def propose_and_record(batch, *args):

@@ -157,7 +157,7 @@ def speculator_of(llm):
 
 def switch_fallback(llm, kind):
     """The drafter does not know the fallback, so one engine can try them all."""
-    proposer = speculator_of(llm)._link.proposer
+    proposer = speculator_of(llm)._look_up.proposer
     proposer._options = replace(proposer._options, fallback=kind)
     proposer._is_fixed = kind != "auto"
     proposer.reset()

@@ -66,7 +66,7 @@ def _use_another_seed():
 
     def reseeded(self, *args):
         draws = of(self, *args)
-        draws.whole[0] += _has("noise of another seed")
+        draws.integers[0] += _has("noise of another seed")
         return draws
 
     Samplers.of = reseeded

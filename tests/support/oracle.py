@@ -65,7 +65,7 @@ def _is_the_drafts_own(path, text, draft, *noise):
 
 def _record(llm, prompts, params):
     speculator, served = speculator_of(llm), []
-    proposer = speculator._link.proposer
+    proposer = speculator._look_up.proposer
     propose = proposer.propose
 
     def propose_and_record(batch, *args):

@@ -23,7 +23,7 @@ def hide_in_trees(engine, prompts, outputs):
 
 
 def _plant(worker, texts):
-    if not (link := worker.model_runner.speculator._link):
+    if not (link := worker.model_runner.speculator._look_up):
         return
     rng = random.Random(0)
 

@@ -63,7 +63,7 @@ class Model:
     def read(self, rows, draws, edits):
         self._spend(len(rows.trees))
         places = list(
-            zip(draws.whole[0].tolist(), draws.whole[2].tolist(), strict=True)
+            zip(draws.integers[0].tolist(), draws.integers[2].tolist(), strict=True)
         )
         tokens, probs = (
             np.array([text(seed)[part][at] for seed, at in places]).reshape(

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ _PROMPT = "Write a Python function that checks whether a number is prime."
 _ENGINE = "vllm_ssd.measure.streaming:StreamingEngine"
 _ENGINE_ARGS = {"max_model_len": 2048, "max_num_seqs": 1}
 _STOCK_K = 5
+_STOCK = f"Stock, K={_STOCK_K}"
 
 
 def add_parser(commands: Any) -> None:
@@ -46,22 +48,32 @@ def _run(args: argparse.Namespace) -> None:
     stock = {"method": "draft_model", "num_speculative_tokens": _STOCK_K}
     methods = {
         "Plain": None,
-        f"Stock, K={_STOCK_K}": stock | {"model": args.draft},
+        _STOCK: stock | {"model": args.draft},
         "SSD": {"method": "ssd", "model": args.draft},
     }
     answers: dict[str, list[Piece]] = {}
     for name, spec in methods.items():
         print(f"{name}: loading and compiling; allow a minute or two.", file=sys.stderr)
-        with Remote(_ENGINE, args.model, spec, _ENGINE_ARGS, env=env) as engine:
-            print(f"\n{name} > {args.prompt}\n")
-            answers[name] = []
-            for piece in engine.stream("chat", args.prompt, args.max_tokens):
-                answers[name].append(piece)
-                print(piece.text, end="", flush=True)
-            print("\n")
-            if name == "SSD":
-                (stats,) = engine.stream("stats")
+        try:
+            with Remote(_ENGINE, args.model, spec, _ENGINE_ARGS, env=env) as engine:
+                print(f"\n{name} > {args.prompt}\n")
+                pieces = engine.stream("chat", args.prompt, args.max_tokens)
+                answers[name] = list(_shown(pieces))
+                if name == "SSD":
+                    (stats,) = engine.stream("stats")
+        except RuntimeError as error:
+            if name != _STOCK:
+                raise
+            # It refuses some pairs that SSD takes, such as two sizes of vocabulary.
+            print(f"Stock speculation is left out: {error}", file=sys.stderr)
     print(summary(answers, stats["hits"], stats["lookups"]))
+
+
+def _shown(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
+    for piece in pieces:
+        print(piece.text, end="", flush=True)
+        yield piece
+    print("\n")
 
 
 def summary(answers: dict[str, list["Piece"]], hits: int, lookups: int) -> str:

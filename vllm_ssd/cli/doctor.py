@@ -123,7 +123,7 @@ class _Doctor:
                 "vLLM found neither CUDA nor a CPU. Check the GPU's driver, or "
                 f"set {portable.SWITCH}=1 and let VLLM_PLUGINS include ssd_portable."
             )
-        if not load("int8_linear", 4, 4):
+        if not load("int8_linear", 4, 3):
             return _WARN, "CPU. The drafter is slower without g++ and AVX2."
         return _OK, f"CPU ({type(current_platform).__name__})"
 
@@ -131,7 +131,8 @@ class _Doctor:
         from vllm.platforms import current_platform
 
         modules = ["bare_model", "config", "host", "runner", "sampler", "scheduler"]
-        modules += ["server", *["cpu_linear", "cpu_worker"] * current_platform.is_cpu()]
+        modules += ["pytorch", "server"]
+        modules += ["cpu_linear", "cpu_worker"] * current_platform.is_cpu()
         for module in modules:
             import_module(f"vllm_ssd.compat.{module}")
         return _OK, "This vLLM has the private names that the plugin relies on."

@@ -12,16 +12,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from vllm_ssd.compat.inductor import noting_compiled_kernels
+from vllm_ssd.compat.pytorch import (
+    TorchDispatchMode,
+    call_cpu_form,
+    name_of,
+    noting_compiled_kernels,
+    tree_leaves,
+    writes_its_arguments,
+)
 from vllm_ssd_kernels import native
 
 # These are written in Python, so the calls that they make are recorded in their place.
-_OPENED = "portable::linear", "vllm::unified_attention_with_output"
+_PYTHON_OPS = "portable::linear", "vllm::unified_attention_with_output"
 _ALLOCATIONS = "aten::empty", "aten::empty_like", "aten::new_empty"
-_READS_VALUES = "aten::_local_scalar_dense", "aten::nonzero"
 
 
 class CannotReplay(Exception):
@@ -45,6 +49,14 @@ class CpuGraph(TorchDispatchMode):
         with self, native.noting_calls(note), noting_compiled_kernels(note):
             yield
 
+    def check(self, output: Tensor) -> None:
+        """A replay must write the output again, or some calls went unseen."""
+        expected = output.clone()
+        output.zero_()
+        self.replay()
+        if not torch.equal(output, expected):
+            raise CannotReplay("Its replay gives another result.")
+
     def replay(self) -> None:
         native.follow_thread_count()
         if any(map(operator.call, self._calls)):
@@ -53,14 +65,16 @@ class CpuGraph(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = op._schema.name, kwargs or {}
+        name, kwargs = name_of(op), kwargs or {}
         self._tensors += args, kwargs
-        if name in _OPENED:
+        if name in _PYTHON_OPS:
             with self:
-                return op._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
-        if name in _READS_VALUES or op.namespace not in ("aten", "mkldnn"):
+                return call_cpu_form(op, *args, **kwargs)
+        if name == "aten::nonzero" or op.namespace not in ("aten", "mkldnn"):
             raise CannotReplay(name)
         result = op(*args, **kwargs)
+        if not all(isinstance(one, Tensor) for one in tree_leaves(result)):
+            raise CannotReplay(name)  # Python has read a value, and may act on it.
         self._tensors.append(result)
         if name not in _ALLOCATIONS and (new := _written(op, args, result)) is not None:
             self._calls.append(partial(_again, partial(op, *args, **kwargs), new))
@@ -69,7 +83,7 @@ class CpuGraph(TorchDispatchMode):
 
 def _written(op: Any, args: Any, result: Any) -> list[Tensor] | None:
     """The op's new tensors, or None if it gave only views and changed nothing."""
-    if op._schema.is_mutable:
+    if writes_its_arguments(op):
         return []
     given = {_memory(one) for one in tree_leaves(args) if isinstance(one, Tensor)}
     results = tree_leaves(result)
@@ -77,7 +91,8 @@ def _written(op: Any, args: Any, result: Any) -> list[Tensor] | None:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """oneDNN's packed weights hide their address, and have no views."""
+    return id(tensor) if tensor.is_mkldnn else tensor.untyped_storage().data_ptr()
 
 
 def _again(call: Callable[[], Any], results: list[Tensor]) -> None:

@@ -50,10 +50,8 @@ class Graphs:
         graph.replay()
         return output
 
-    def forget_weights(self) -> None:
-        """A GPU's new weights replace the old in place, but a CPU's are packed anew."""
-        if self.kind == "CPU":
-            self._graphs.clear()
+    def clear(self) -> None:
+        self._graphs.clear()
 
     def _capture(
         self,
@@ -66,6 +64,8 @@ class Graphs:
         graph, capturing = self._new_graph()
         with capturing:
             output = function(*settings, *inputs)
+        if isinstance(graph, CpuGraph) and all(output is not one for one in inputs):
+            graph.check(output)
         return _Graph(graph, inputs, output)
 
     def _new_graph(self) -> tuple[Any, AbstractContextManager[Any]]:

@@ -62,7 +62,7 @@ class Drafter:
         self._turns = Turns(model, self.grower, self.roster, self.clients)
         self._replies = Replies(listener, self.clients, self.roster)
         self._samplers, self._trace = Samplers(trees), Trace("drafter")
-        self._steers, self._is_asleep = options.saguaro_c < 1, False
+        self._uses_saguaro, self._is_asleep = options.saguaro_c < 1, False
         self._passed: dict[int, list[int]] = {}  # By tree, nodes with KV to keep.
         self._cores = CoreSwitch()
         self._own_cores = cores, threads = self._cores.current
@@ -97,7 +97,7 @@ class Drafter:
         if not len(rows.trees):
             return False
         self._cores.use(self._all_cores if is_awaited else self._own_cores)
-        fan_outs = self.grower.fan_outs(nodes) if self._steers else 0
+        fan_outs = self.grower.fan_outs(nodes) if self._uses_saguaro else 0
         with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):
             draws = self._samplers.of(records, fan_outs)
             edits = self._constraints.edits(nodes)

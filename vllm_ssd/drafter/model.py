@@ -26,7 +26,7 @@ from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout
 
 _GPU_ROWS = (8, 32, 64, 128, 256)  # Besides a whole pass.
 _CPU_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32)  # A longer pass has no graph.
-_GRAPH_MOVES = (16, 256)
+_GRAPH_MOVES = (16, 64, 256)
 _MAX_NODES = 256  # In one pass.
 
 
@@ -39,7 +39,7 @@ class DraftModel:
         quarter = engine.num_blocks // 4
         node_blocks = min(sizes.node_count(load) // BLOCK_SIZE, quarter)
         self.num_blocks = engine.num_blocks - node_blocks  # Of the pool.
-        # Nodes are numbered from `num_slots` on, since the stems come first.
+        # The forest's first `num_slots` indices are the roots' parents, and have no KV.
         self._first_slot = self.num_blocks * BLOCK_SIZE - load.num_slots
 
         # Whether a node can share a pass with its parent, or with committed tokens.
@@ -78,14 +78,16 @@ class DraftModel:
     def read(
         self, rows: Rows, drawn: Draws, edits: Edits | None = None
     ) -> tuple[np.ndarray, ...]:
-        """For each node: its children's tokens, their probabilities, and the rest."""
+        """For each node: its children's tokens, their probabilities, and under "ratio"
+        the distribution that the first was drawn from."""
         nodes, count = len(rows.depths), self._children
         for tree in self.table.take_changed():
             self._table[tree] = torch.from_numpy(self.table.blocks[tree])
         if self._apart:
             found = self._head_alone(self._apart.run(rows, self.table), drawn, edits)
         elif edits or self.engine.graph_kind == "CPU":
-            # No graph can hold edits, whose sizes vary, or a CPU's cache of noise.
+            # The output layer runs outside the graph, since edits vary in size, and on
+            # a CPU Python looks up each row's noise.
             inputs = self._inputs(rows, drawn)[:2]
             is_padded = len(inputs[1]) in self._sizes
             hidden = self._graphs.run(self._body, (), inputs, is_padded)
@@ -108,8 +110,11 @@ class DraftModel:
             self._graphs.run(self.engine.copy_slots, (), [part])
 
     def reload(self, model: str) -> None:
-        self._graphs.forget_weights()
         self.engine.reload(model)
+        # A GPU's new weights replace the old in place, but a CPU's are packed anew.
+        if self._graphs.kind == "CPU":
+            self._graphs.clear()
+            self.warm_up()
 
     def warm_up(self) -> float:
         """Run each kind of pass on the null block. Gives the slowest's seconds.
@@ -121,6 +126,8 @@ class DraftModel:
                 self.dry_run(size, min(size, self.max_nodes), cuts)
             if self._sizes:
                 self.dry_run(size, min(size, self.max_nodes), edits=NO_EDITS)
+        if self.engine.graph_kind == "CPU" and not self._graphs.kind:
+            self._sizes = []  # This model cannot be replayed, so padding gains nothing.
         for size in reversed(_GRAPH_MOVES):
             self.keep(np.full(size, self._load.num_slots), np.zeros(size, np.int64))
         for size in (1, 2, self.max_tokens):  # A backend may have a kernel for each.
@@ -152,19 +159,23 @@ class DraftModel:
 
     def _inputs(self, rows: Rows, drawn: Draws) -> list[np.ndarray]:
         size = self._size(len(rows.trees), self._sizes)
-        heads = min(size, self.max_nodes) if self._sizes else len(rows.depths)
+        logit_rows = min(size, self.max_nodes) if self._sizes else len(rows.depths)
         packed = pack(tuple(rows), size, self._first_slot)
-        return [*packed, _padded(drawn.whole, heads), _padded(drawn.fractions, heads)]
+        return [
+            *packed,
+            _padded(drawn.integers, logit_rows),
+            _padded(drawn.floats, logit_rows),
+        ]
 
     def _pass(
         self,
         cuts: bool,
         columns: Tensor,
         own_slots: Tensor,
-        whole: Tensor,
-        fractions: Tensor,
+        integers: Tensor,
+        floats: Tensor,
     ) -> Tensor:
-        return self._head(cuts, self._body(columns, own_slots), whole, fractions)
+        return self._head(cuts, self._body(columns, own_slots), integers, floats)
 
     def _body(self, columns: Tensor, own_slots: Tensor) -> Tensor:
         tokens, positions, slots, shared_len, own_len, _, owners = columns[:, :-1]
@@ -175,28 +186,28 @@ class DraftModel:
         return self.engine.run_trees(tokens, positions, slots, layout)
 
     def _head_alone(self, hidden: Tensor, drawn: Draws, edits: Edits | None) -> Tensor:
-        whole, fractions, *tensors = (
+        integers, floats, *tensors = (
             torch.from_numpy(array.copy()).to(hidden.device)
             for array in (*drawn[:2], *(edits or ()))
         )
-        return self._head(drawn.cuts, hidden, whole, fractions, *tensors)
+        return self._head(drawn.cuts, hidden, integers, floats, *tensors)
 
     def _head(
         self,
         cuts: bool,
         hidden: Tensor,
-        whole: Tensor,
-        fractions: Tensor,
+        integers: Tensor,
+        floats: Tensor,
         *edits: Tensor,
     ) -> Tensor:
         """Draw children for as many of the last rows as have sampling parameters."""
-        if not whole.shape[1]:
+        if not integers.shape[1]:
             return torch.zeros(0, 2 * self._children)
-        logits = self.engine.logits(hidden[-whole.shape[1] :])
+        logits = self.engine.logits(hidden[-integers.shape[1] :])
         logits = logits[:, : self._load.vocab_size]
         if edits:
             logits = draws.edited(logits, self._load.vocab_size, *edits)
-        inputs = logits, draws.Samplings(*whole, *fractions), self._children
+        inputs = logits, draws.Samplings(*integers, *floats), self._children
         if self._options.verify == "ratio":
             return draws.ratio(*inputs, self._options.saguaro_c)
         return draws.coupled(*inputs, cuts, self._load.use_fp64_gumbel)

@@ -23,8 +23,8 @@ class Rows(NamedTuple):
 class Draws(NamedTuple):
     """How each node's children are drawn, in the order of `draws.Samplings`."""
 
-    whole: np.ndarray  # [5, nodes] int64
-    fractions: np.ndarray  # [3, nodes] float32
+    integers: np.ndarray  # [5, nodes] int64
+    floats: np.ndarray  # [3, nodes] float32
     cuts: bool  # Whether any has a top-k, top-p or min-p.
 
 
@@ -84,25 +84,25 @@ class Samplers:
     """Each tree's sampling parameters."""
 
     def __init__(self, trees: int) -> None:
-        self._whole = np.zeros((5, trees), dtype=np.int64)
-        self._fractions = np.zeros((3, trees), dtype=np.float32)
+        self._integers = np.zeros((5, trees), dtype=np.int64)
+        self._floats = np.zeros((3, trees), dtype=np.float32)
         self._cuts = np.zeros(trees, dtype=bool)
         self.is_seeded = np.zeros(trees, dtype=bool)  # Or greedy, which needs no seed.
 
     def set(self, tree: int, s: Sampling) -> None:
-        self._whole[:2, tree] = s.seed or 0, s.top_k
-        self._fractions[:, tree] = s.temperature, s.top_p, s.min_p
+        self._integers[:2, tree] = s.seed or 0, s.top_k
+        self._floats[:, tree] = s.temperature, s.top_p, s.min_p
         self._cuts[tree] = s.truncates
         self.is_seeded[tree] = s.seed is not None or not s.temperature
 
     def set_seed(self, tree: int, seed: int) -> None:
-        self._whole[0, tree], self.is_seeded[tree] = seed, True
+        self._integers[0, tree], self.is_seeded[tree] = seed, True
 
     def of(self, nodes: np.ndarray, fan_outs: np.ndarray | int) -> Draws:
         """`nodes` are records of the forest."""
         trees = nodes["tree"]
-        whole = self._whole.take(trees, axis=1)
-        whole[2], whole[3] = nodes["position"], nodes["key"].view(np.int64)
-        whole[4] = fan_outs
-        fractions = self._fractions.take(trees, axis=1)
-        return Draws(whole, fractions, True in self._cuts[trees].tolist())
+        integers = self._integers.take(trees, axis=1)
+        integers[2], integers[3] = nodes["position"], nodes["key"].view(np.int64)
+        integers[4] = fan_outs
+        floats = self._floats.take(trees, axis=1)
+        return Draws(integers, floats, True in self._cuts[trees].tolist())

@@ -39,6 +39,7 @@ class Turns:
         awaited &= (clients.is_asking | overlaps)[owners]
         wanted = np.where(waits[owners], awaited, admitted & (grower.gain > 0))
         may_read = (waits | overlaps)[owners]
+        # Without tree attention, a root must wait until its backlog has been read.
         most = SHORT_BACKLOG if self._model.mixes_rows else SHORT_BACKLOG * ~may_read
         is_near = backlog <= most
         (behind,) = (wanted & ~is_near).nonzero()

@@ -145,7 +145,7 @@ class Progress(Struct, frozen=True, array_like=True):
     tokens: list[int]  # Newly committed.
     seed: int
     served: int  # Draft tokens that the target verifies next, or `WAITING`.
-    gain: float  # Tokens that reading a certain node adds; 0 if it should not be read.
+    gain: float  # Tokens gained by reading a node of chance 1; 0 to read none.
     # Where the target verifies trees: the least chance under its outcome of a node that
     # is worth reading, and the keys of the served nodes.
     least: float = 0.0

@@ -59,9 +59,11 @@ class Proposer:
         waits = self._options.fallback == "wait"
         setting = self._setting
         self.rule = FixedRule(setting, waits) if self._is_fixed else Rule(setting)
-        self._served_at, self._width, self._rows = time.monotonic(), setting.width, 0
-        self._drafting: float | None = None  # Seconds, if the round is a fair sample.
-        self._usual = Rate(Trust.HOPE, _TRUST_MEMORY, 10)
+        self._served_at, self._width = time.monotonic(), setting.width
+        self._resting_rows = 0  # The last step's, if it had width 0.
+        # Of the last `propose`, or None if half of its requests were catching up.
+        self._propose_seconds: float | None = None
+        self._acceptance = Rate(Trust.HOPE, _TRUST_MEMORY, 10)
         self._plain, self._spent = (Rate(0.0, _SPEEDUP_MEMORY) for _ in range(2))
 
     def stats(self) -> dict[str, Any]:
@@ -77,8 +79,9 @@ class Proposer:
         self.requests[slot] = request
         self._matches.start(slot, request.tokens, request.scope)
         self.rule.arrive()
-        is_read = bool(self._width) and not self.rule.defers(len(request.tokens))
-        self.client.add(request, Trust().mean(self._usual.mean) * is_read)
+        is_deferred = not request.started and self.rule.defers(len(request.tokens))
+        reads_now = bool(self._width) and not is_deferred
+        self.client.add(request, Trust().mean(self._acceptance.mean) * reads_now)
 
     def remove(self, slot: int) -> None:
         if request := self.requests.pop(slot, None):
@@ -95,9 +98,11 @@ class Proposer:
         began, verifying = self._observe(batch, rows)
         slots = np.array([one.slot for one in batch], dtype=np.int64)
         requests = [self.requests[one.slot] for one in batch]
-        self._leave_idle_requests(requests)
+        self._follow_only_running(requests)
         hits = self._move_roots(batch, requests)
-        trust = np.array([one.tree.trust.mean(self._usual.mean) for one in requests])
+        trust = np.array(
+            [one.tree.trust.mean(self._acceptance.mean) for one in requests]
+        )
         self.rule.begin(len(batch), width)
 
         drafts = self._drafts(slots, requests, width)
@@ -131,14 +136,19 @@ class Proposer:
         """A step at width 0, which may not have ended yet on the device."""
         now, busy = self._busy_share()
         # The time between two calls is that of this step or of the one before.
-        if rows and rows == self._rows:
+        if rows and rows == self._resting_rows:
             seconds = now - self._served_at
             lost = self.rule.observe_step(rows, seconds, busy)
             self._count_step(seconds, seconds, seconds - lost)
             self.client.counters.resting_steps += 1
         if self._width:  # The drafter would go on growing trees that nobody looks at.
             self.client.step([], [], [], 0, self.rule.terms(waiting=False))
-        self._served_at, self._rows, self._width, self._drafting = now, rows, 0, None
+        self._served_at, self._resting_rows, self._width, self._propose_seconds = (
+            now,
+            rows,
+            0,
+            None,
+        )
 
     def _observe(self, batch: list[Verified], rows: int) -> tuple[float, float]:
         """Teach the rule what the last round cost and gained.
@@ -146,12 +156,14 @@ class Proposer:
         Gives the time, and the verification's seconds or 0 if they are not known.
         """
         now, busy = self._busy_share()
-        if not rows or self._rows:
+        if not rows or self._resting_rows:
             return now, 0.0
         lost = self.rule.observe_step(rows, now - self._served_at, busy)
-        if self._drafting is not None and self._width:
+        if self._propose_seconds is not None and self._width:
             accepted = [self._accepted_rows(one) for one in batch]
-            self.rule.observe_round(accepted, rows, self._width, self._drafting + lost)
+            self.rule.observe_round(
+                accepted, rows, self._width, self._propose_seconds + lost
+            )
         return now, now - self._served_at
 
     def _count_step(self, verifying: float, whole: float, plain: float) -> None:
@@ -164,7 +176,7 @@ class Proposer:
         self._plain.observe(plain)
         self._spent.observe(whole)
 
-    def _leave_idle_requests(self, running: list[Request]) -> None:
+    def _follow_only_running(self, running: list[Request]) -> None:
         """A streaming session that waits for its input keeps its slot in vLLM, but
         gets no passes, nodes or KV from the drafter."""
         self._round += 1
@@ -208,7 +220,7 @@ class Proposer:
             if request.sampling.seed != one.seed:
                 request.sampling = replace(request.sampling, seed=one.seed)
             request.tokens += one.tokens
-            (tree := request.tree).move_root(one.tokens, self._usual)
+            (tree := request.tree).move_root(one.tokens, self._acceptance)
             is_next = (request.number, tree.key) in self.client.reading
             hits.append(is_next or tree.key in tree.nodes)
         self._matches.extend([one.slot for one in batch], [one.tokens for one in batch])
@@ -243,9 +255,9 @@ class Proposer:
     def _waiting(
         self, requests: list[Request], drafts: Drafts, trust: np.ndarray
     ) -> np.ndarray:
-        # The first token is not returned until the first draft is, so that is not due.
+        # A request's first draft is never waited for, since its first token would be.
         due = [one.started and self._is_followed(one) for one in requests]
-        drafts.open[~np.array(due, dtype=bool)] = 0
+        drafts.open_chances[~np.array(due, dtype=bool)] = 0
         return self.rule.waits_for(drafts, trust)
 
     def _wait(
@@ -298,13 +310,13 @@ class Proposer:
     def _end_round(
         self, requests: list[Request], gains: list[float], width: int, began: float
     ) -> None:
-        self._served_at, self._width, self._rows = time.monotonic(), width, 0
+        self._served_at, self._width, self._resting_rows = time.monotonic(), width, 0
         # A round in which most requests were catching up says little about drafting.
         catching_up = sum(
             not one.started or (gain > 0 and SHORT_BACKLOG < one.backlog < NEVER)
             for one, gain in zip(requests, gains, strict=True)
         )
         is_fair = 2 * catching_up < len(requests) or not self.client.is_up
-        self._drafting = self._served_at - began if is_fair else None
+        self._propose_seconds = self._served_at - began if is_fair else None
         for request in requests:
             request.started = True

@@ -136,12 +136,12 @@ class Drafts:
                 self.last[request] = self.rows["chance"][request, cap]
                 self.chances[request, cap:] = 0
         # [requests, 1 + width]: the chance of each node whose children might join.
-        self.open = self.rows["chance"] * self.rows["is_open"]
-        self.open[self.open <= self.last[:, None]] = 0
+        self.open_chances = self.rows["chance"] * self.rows["is_open"]
+        self.open_chances[self.open_chances <= self.last[:, None]] = 0
 
     @property
     def can_grow(self) -> np.ndarray:
-        return self.open.any(axis=1)
+        return self.open_chances.any(axis=1)
 
     @property
     def parent_chances(self) -> np.ndarray:
@@ -157,9 +157,12 @@ class Drafts:
     def matched(self) -> np.ndarray:
         """[requests, 1 + width]: the chance of the child that a match gave an open
         node."""
-        matched, requests = np.zeros(self.open.shape), np.arange(len(self.open))
+        matched, requests = (
+            np.zeros(self.open_chances.shape),
+            np.arange(len(self.open_chances)),
+        )
         np.add.at(matched, (requests[:, None], self.parents), self.chances)
-        return matched * (self.open > 0)
+        return matched * (self.open_chances > 0)
 
 
 @compiled

@@ -35,7 +35,7 @@ class PassTime:
         return math.exp(self._curve.drag)
 
     @property
-    def hope(self) -> float:
+    def rest_discount(self) -> float:
         """A factor that falls in a long rest, until the drafter is left to catch up."""
         return _QUICKER ** min(max(0, self._quiet - _QUIET_STEPS), 1000)
 

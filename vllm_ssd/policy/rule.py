@@ -112,10 +112,10 @@ class Rule:
 
     def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
         """The requests that one more pass should serve before the target goes on."""
-        if not drafts.open.any():
+        if not drafts.open_chances.any():
             return np.zeros(0, dtype=np.int64)
         matched = drafts.matched()
-        added = (drafts.open - matched) * trust[:, None]
+        added = (drafts.open_chances - matched) * trust[:, None]
         pays = matched + added > np.maximum(drafts.last, self._row_price)[:, None]
         pays &= added > self._node_price
         better = drafts.after_a_pass(added * pays)
@@ -137,16 +137,16 @@ class Rule:
         return _LEAST_MARGIN * np.maximum(last, self._row_price) / trust
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
-        """Tokens that reading a certain node adds, or 0 if the drafter should rest."""
+        """Tokens gained by reading a node of chance 1; 0 if the drafter should rest."""
         gains = trust - self._row_price
-        share = self._share if self._setting.overlap else 1
-        return gains * (gains > share * self._wait_price * self._pass.hope)
+        share = self._overlap_cost if self._setting.overlap else 1
+        return gains * (gains > share * self._wait_price * self._pass.rest_discount)
 
     def defers(self, prompt: int) -> bool:
         """Whether the drafter should leave a prompt until the first token is out.
 
-        On shared hardware it would delay that token. The step after has no draft in any
-        case, so a prompt that can be read within that step loses nothing by waiting.
+        On shared hardware it would delay that token. A prompt that can be read within
+        the step after is left until then, which costs that step its draft.
         """
         if not (self._setting.share and self._pass.is_timed):
             return False
@@ -155,7 +155,7 @@ class Rule:
     def terms(self, waiting: bool) -> Terms:
         rows = self._batch
         seconds, row = self._pass(rows), (self._pass(rows + 8) - self._pass(rows)) / 8
-        rate = self._rate * (1.0 if waiting else self._share)
+        rate = self._rate * (1.0 if waiting else self._overlap_cost)
         first = max(seconds - row * (rows - 1), self._pass(1) / 2)
         # While the worker waits, a pass that it may not want must cost it nothing.
         unasked = self._setting.overlap and not (waiting and self._setting.share)
@@ -185,7 +185,7 @@ class Rule:
         self._tokens, self._time = Rate(tokens, _MEMORY, 2), Rate(time, _MEMORY, 2)
 
     @property
-    def _share(self) -> float:
+    def _overlap_cost(self) -> float:
         """What a pass costs during a verification, against one that is waited for."""
         if self._setting.share in (0, 1):
             return self._setting.share

@@ -5,8 +5,8 @@ import numpy as np
 from vllm_ssd.policy.compiled import compiled
 from vllm_ssd.policy.tree import NONE
 
-# For each tree: the draft tokens served, the width, what a certain node adds, and the
-# least chance under its outcome of a node worth reading, which is 0 for a chain.
+# For each tree: the draft tokens served, the width, what a node of chance 1 adds, and
+# the least chance under its outcome of a node worth reading, which is 0 for a chain.
 AIM = np.dtype([("served", "i8"), ("width", "i8"), ("gain", "f8"), ("least", "f8")])
 _LEAST_RUN = 0.3  # The chance below which a match is not followed within a pass.
 _TINY = 1e-12

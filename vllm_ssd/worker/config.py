@@ -26,7 +26,7 @@ class SSDConfig(MethodConfig):
 
     @property
     def max_model_len(self) -> None:
-        """A request that outgrows the draft's context goes on without drafts."""
+        """None, since a request past the draft's context goes on with matches alone."""
 
     @classmethod
     def default_model(cls, spec: "SpeculativeConfig") -> str:
@@ -45,10 +45,12 @@ class SSDConfig(MethodConfig):
         if spec.num_speculative_tokens is None:
             # The ratio test's distributions take memory for each of the K positions.
             is_coupled = Options.parse(spec.speculator_options).verify == "coupled"
-            is_free = is_coupled and _steers(
+            rule_picks_width = is_coupled and _steers(
                 spec, spec.target_parallel_config, spec.target_model_config
             )
-            spec.num_speculative_tokens = _AUTO_WIDTH if is_free else _FIXED_WIDTH
+            spec.num_speculative_tokens = (
+                _AUTO_WIDTH if rule_picks_width else _FIXED_WIDTH
+            )
 
     @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:

@@ -145,7 +145,7 @@ def environment(placement: Placement) -> dict[str, str]:
     env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
     env["OMP_NUM_THREADS"] = str(placement.threads)
     # By default its idle threads spin for milliseconds, on cores that the target needs.
-    env.setdefault("GOMP_SPINCOUNT", "20000")
+    env["GOMP_SPINCOUNT"] = "20000"
     if env.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
         env["VLLM_LOGGING_LEVEL"] = "ERROR"  # Or the log would show two engines.
     if placement.gpu is not None:

@@ -67,7 +67,7 @@ class SSDSpeculator(BaseSpeculator):
         ranks = vllm_config.parallel_config.local_world_size
         self._cores = TargetCores(where, ranks, where.borrows(options))
         self._restore_cores = weakref.finalize(self, self._cores.restore)
-        self._link: LookUp | None = None
+        self._look_up: LookUp | None = None  # It stays None on the other ranks.
         if not is_first:
             return
 
@@ -84,7 +84,7 @@ class SSDSpeculator(BaseSpeculator):
             self._client, options, setting, matches, self._trace, stages
         )
         self._config, self._options, self._shares = vllm_config, options, setting.share
-        self._link, self._log = LookUp(proposer, req_states, device), PeriodicLog()
+        self._look_up, self._log = LookUp(proposer, req_states, device), PeriodicLog()
         if self._placement.shares_gpu:
             logger.warning(
                 "The SSD drafter does not have %s to itself. Unless CUDA MPS is on, "
@@ -95,7 +95,7 @@ class SSDSpeculator(BaseSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         """The last call before vLLM serves. Until now both models loaded at once."""
-        if self._link:
+        if self._look_up:
             self._drafter.wait_until_started()
             self._cores.borrow_when(self._client.is_idle)
         self._cores.borrow(False)
@@ -105,7 +105,7 @@ class SSDSpeculator(BaseSpeculator):
         with self._shape.checked(worker, self._states):
             yield
         self.reset_state()
-        if self._link:
+        if self._look_up:
             self._say_choices()
 
     def capture(self) -> None:
@@ -121,14 +121,14 @@ class SSDSpeculator(BaseSpeculator):
         self._cores.borrow(True)  # A prompt costs the target far more than the draft.
         if trees := self._shape.trees:
             trees.reset(req_index)
-        if self._link and (params := new_req_data.sampling_params):
+        if self._look_up and (params := new_req_data.sampling_params):
             branches = bool(trees and self._serving and self._shape.can_branch(params))
-            self._link.add(req_index, new_req_data, branches)
+            self._look_up.add(req_index, new_req_data, branches)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        if self._link:
-            self._link.finish(finished_req_ids)
-            if not self._link.proposer.requests:
+        if self._look_up:
+            self._look_up.finish(finished_req_ids)
+            if not self._look_up.proposer.requests:
                 self._end_verification()
 
     def propose(
@@ -164,10 +164,10 @@ class SSDSpeculator(BaseSpeculator):
             trees.keep_accepted()
         self._cores.borrow(False)
         served, tokens = None, last.new_empty(batch.num_reqs, self._width)
-        if self._link:
+        if self._look_up:
             self._end_verification()
-            served = self._link.serve(batch, num_sampled, seeds, width)
-            tokens = self._link.tokens(served, batch.num_reqs)
+            served = self._look_up.serve(batch, num_sampled, seeds, width)
+            tokens = self._look_up.tokens(served, batch.num_reqs)
             self._begin_step(batch, served)
         tokens = get_tp_group().broadcast(tokens)
         if trees:
@@ -189,29 +189,29 @@ class SSDSpeculator(BaseSpeculator):
         where = self._placement
         own_gpu = where.gpu is not None and not (where.shares_gpu or where.is_guest)
         placed = {"drafter_gpus": int(own_gpu)}
-        return self._link.proposer.stats() | placed if self._link else None
+        return self._look_up.proposer.stats() | placed if self._look_up else None
 
     def sleep(self) -> None:
-        if self._link:
+        if self._look_up:
             self._drafter.sleep()
 
     def wake_up(self) -> None:
-        if self._link:
+        if self._look_up:
             self._drafter.wake()
 
     def load_draft(self, model: str) -> str | None:
         """Gives the error, if there is one."""
-        return self._drafter.load(model) if self._link else None
+        return self._drafter.load(model) if self._look_up else None
 
     def reset_state(self) -> None:
         """vLLM's warm-up requests are over, and do not count."""
-        if self._link:
-            self._link.proposer.reset()
+        if self._look_up:
+            self._look_up.proposer.reset()
             self._client.counters.reset()
             self._log = PeriodicLog()
 
     def shutdown(self) -> None:
-        if self._link:
+        if self._look_up:
             self._close()
             self._client.listen()  # It finds the drafter gone, and closes the link.
         self._restore_cores()
@@ -236,8 +236,8 @@ class SSDSpeculator(BaseSpeculator):
         say_choices(options, self._width, chosen)
 
     def _shapes(self, trees: Trees, served: Served | None, batch: InputBatch) -> Tensor:
-        if self._link and served:
-            shapes = self._link.shapes(served, batch.num_reqs)
+        if self._look_up and served:
+            shapes = self._look_up.shapes(served, batch.num_reqs)
         else:
             shapes = torch.empty_like(trees.shapes[: batch.num_reqs])
         return get_tp_group().broadcast(shapes)
@@ -245,22 +245,22 @@ class SSDSpeculator(BaseSpeculator):
     def _rest(self, batch: InputBatch) -> None:
         """No sync and no work for each request, so that it costs what plain does."""
         self._cores.borrow(True)
-        if self._link:
+        if self._look_up:
             self._end_verification()
-            self._link.proposer.rest(batch.num_tokens * (not batch.has_prefill))
+            self._look_up.proposer.rest(batch.num_tokens * (not batch.has_prefill))
             self._begin_step(batch, None)
 
     def _begin_step(self, batch: InputBatch, served: Served | None) -> None:
-        assert self._link
+        assert self._look_up
         rows, parents = {}, {}
         if served:
             pairs = zip(served.rows.tolist(), served.counts.tolist(), strict=True)
             rows = {batch.req_ids[row]: count for row, count in pairs}
             if batch.has_structured_output_reqs:
-                parents = self._link.parents()
-        width = self._link.proposer.rule.width(batch.num_reqs)
+                parents = self._look_up.parents()
+        width = self._look_up.proposer.rule.width(batch.num_reqs)
         self._wish = Wish(width, batch.num_reqs, rows, parents)
-        self._log.maybe_write(self._link.proposer.stats)
+        self._log.maybe_write(self._look_up.proposer.stats)
         self._trace.begin("verify", requests=batch.num_reqs)
         self._verifying = True
 

@@ -103,14 +103,16 @@ class Trees:
         self._step = _Step(batch, rows, owners, shapes, positions, written)
 
         runs = self._runs[0, : groups + 1], self._runs[1, :groups]
-        some = None if len(rows) >= batch.num_tokens else rows
+        tree_rows = None if len(rows) >= batch.num_tokens else rows
         ours = {}
         for index, group in enumerate(self._groups):
             layout = TreeLayout(
                 *runs, tables[index], shared_len, own_len, own_slots[index]
             )
             for name in group:
-                ours[name] = _Attention(layout, written[index], some, metadata[name])
+                ours[name] = _Attention(
+                    layout, written[index], tree_rows, metadata[name]
+                )
         return ours
 
     def restore_positions(self) -> None:
@@ -169,7 +171,7 @@ class _Attention(CustomAttention):
     layout: TreeLayout
     kv_slots: Tensor  # [rows]
     rows: Tensor | None  # The verified ones, if the batch has others.
-    backends: Any  # The metadata that vLLM made.
+    backend_metadata: Any  # The metadata that vLLM made.
 
     def attend(
         self,
@@ -187,7 +189,7 @@ class _Attention(CustomAttention):
                 write_slots(cache, self.kv_slots, key[:count], value[:count])
             tree_attention(query[:count], *args, output[:count])
         else:  # The backend serves the prompts, and its other rows are replaced.
-            inputs = layer, query, key, value, cache, self.backends
+            inputs = layer, query, key, value, cache, self.backend_metadata
             layer.impl.forward(*inputs, output=output)
             verified = torch.empty_like(output[:count])
             tree_attention(query[rows], *args, verified)
