@@ -1,4 +1,4 @@
-"""The drafter's work outside the model: its time for a pass, and its memory.
+"""The work outside the model: the drafter's for a pass, the worker's, and memory.
 
 The loop, the tree, the pass's inputs and the socket are real. The model is replaced by
 ready-made scores, and the worker by one that follows the likeliest path.
@@ -43,7 +43,7 @@ class Rig:
         )
         model, self._rng = DraftModel(load, engine), np.random.default_rng(0)
         model._graphs.run = self._scores  # type: ignore[method-assign,assignment]
-        self.in_model, self.nodes = 0.0, 0
+        self.in_model, self.nodes, self.proposals = 0.0, 0, list[float]()
         self.listener = Listener(f"ipc://{folder}/{requests}-{nodes}")
         self.channel = Channel(f"ipc://{folder}/{requests}-{nodes}")
         self.drafter = Drafter(load, model, self.listener)
@@ -66,7 +66,9 @@ class Rig:
         for slot, request in self.proposer.requests.items():
             tokens = request.served[: self._rng.geometric(0.3)] or [7]
             batch.append(Verified(slot, tokens, len(tokens) - 1, _K, 0))
+        began = time.perf_counter()
         self.proposer.propose(batch, _K, 1)
+        self.proposals.append(time.perf_counter() - began)
         while sum(one.seen for one in self.drafter.clients) < self.channel.sent:
             self.drafter.follow(self.listener.receive(1))
         for _ in range(_PASSES):
@@ -93,6 +95,9 @@ def main() -> None:
             passes = [one for _ in range(100) for one in rig.round()]
             median = statistics.median(s for count, s in passes if count == nodes)
             print(f"{nodes} nodes over {requests} request(s): {1000 * median:.2f} ms")
+            print(
+                f"  The worker's part: {1000 * statistics.median(rig.proposals):.2f} ms"
+            )
         rig, process = Rig(folder, 1, 16), psutil.Process()
         for length in range(2000, 8001, 2000):
             while len(rig.proposer.requests[0].tokens) < length:

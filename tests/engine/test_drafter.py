@@ -84,8 +84,8 @@ def assert_a_node_has_fresh_scores(bench, loaded, rng):
     if nodes := list(bench.live_nodes()):
         node, request, tokens = rng.choice(nodes)
         samplers, grower = bench.drafter._samplers, bench.drafter.grower
-        temperature = float(samplers._fractions[0, request.tree])
-        sampling = Sampling(temperature, int(samplers._whole[0, request.tree]))
+        temperature = float(samplers._floats[0, request.tree])
+        sampling = Sampling(temperature, int(samplers._integers[0, request.tree]))
         scores = loaded.scores(tokens, sampling)[0] * (temperature or 1)
         fresh = (
             (scores / SHARPNESS)
