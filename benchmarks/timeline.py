@@ -1,8 +1,8 @@
-"""Says where the time in a `--trace` file went, and draws a stretch of it."""
+"""Says where the time in a `--trace` file went, and draws a stretch of each engine."""
 
 import argparse
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,35 +19,49 @@ _MARKS = {"hit": "#2c7a2c", "late hit": "#b36b00", "miss": "#c22d2d"}
 class Span(NamedTuple):
     name: str
     lane: str
+    pid: int
     began: float  # Milliseconds.
     ended: float
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", help="of one engine")
+    parser.add_argument("trace", help="of engines that take turns, as in bench")
     parser.add_argument("--picture", help="a file to draw in")
+    parser.add_argument("--titles", nargs="+", default=[], help="one for each engine")
     parser.add_argument("--first", type=int, default=0, help="look-up to start at")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--milliseconds", type=int, default=2000)
     args = parser.parse_args()
-    spans = read_spans(trace.read(args.trace))
-    profile(spans)
+    engines = by_engine(read_spans(trace.read(args.trace)))
+    for spans in engines:
+        profile(spans)
     if args.picture:
-        marks = [s for s in spans if s.name in _MARKS][args.first :][: args.rounds + 1]
-        if len(marks) < 2:
-            parser.error("the trace has too few look-ups after --first")
-        draw(spans, marks[0].began, marks[-1].began + 1, args.picture)
+        marks = [[s for s in spans if s.name in _MARKS] for spans in engines]
+        if min(map(len, marks)) <= args.first:
+            parser.error("an engine has no look-up after --first")
+        starts = [own[args.first].began for own in marks]
+        draw(engines, starts, args.milliseconds, args.titles, args.picture)
 
 
 def read_spans(events: list[dict[str, Any]]) -> list[Span]:
     began, spans = {}, []
     for event in events:
-        name, now = event["name"], event["ts"] / 1000
+        name, pid, now = event["name"], event["pid"], event["ts"] / 1000
         if event["ph"] in "Bi":
-            began[name] = now
+            began[name, pid] = now
         if event["ph"] in "Ei":
-            spans.append(Span(name, event["cat"], began[name], now))
+            spans.append(Span(name, event["cat"], pid, began[name, pid], now))
     return sorted(spans, key=lambda span: span.began)
+
+
+def by_engine(spans: list[Span]) -> list[list[Span]]:
+    """A target's drafter is the one whose passes most often follow its spans."""
+    followers = defaultdict[int, Counter[int]](Counter)
+    for one, following in pairwise(spans):
+        if (one.lane, following.lane) == ("target", "drafter"):
+            followers[one.pid][following.pid] += 1
+    pairs = sorted((pid, seen.most_common(1)[0][0]) for pid, seen in followers.items())
+    return [[span for span in spans if span.pid in pair] for pair in pairs]
 
 
 def profile(spans: list[Span]) -> None:
@@ -77,12 +91,29 @@ def profile(spans: list[Span]) -> None:
         print(f"A hit adds {statistics.median(hits):.2f} ms (median), with tracing.")
 
 
-def draw(spans: list[Span], start: float, end: float, path: str) -> None:
+def draw(
+    engines: list[list[Span]],
+    starts: list[float],
+    length: float,
+    titles: list[str],
+    path: str,
+) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.3), layout="constrained")
-    axes = figure.subplots()
-    shown = [span for span in spans if start - 0.01 <= span.began < end - 1.01]
+    figure = Figure(figsize=(10, 0.6 + 1.6 * len(engines)), layout="constrained")
+    panels = figure.subplots(len(engines), sharex=True, squeeze=False)[:, 0]
+    for axes, spans, start in zip(panels, engines, starts, strict=True):
+        draw_engine(axes, spans, start, start + length)
+    for axes, title in zip(panels, titles, strict=False):
+        axes.set_title(title, loc="left")
+    panels[-1].set_xlabel("milliseconds")
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_engine(axes: Any, spans: list[Span], start: float, end: float) -> None:
+    shown = [span for span in spans if start < span.ended and span.began < end]
     for name, (label, colour) in _SPANS.items():
         if bars := [span for span in shown if span.name == name]:
             axes.broken_barh(
@@ -93,14 +124,12 @@ def draw(spans: list[Span], start: float, end: float, path: str) -> None:
                 label=label,
             )
     for mark in spans:
-        if mark.name in _MARKS and start < mark.began < end:
+        if mark.name in _MARKS and start < mark.began < end - 30:
             text = f"{mark.name}\n▼"
             axes.text(mark.began - start, 1.4, text, ha="center", c=_MARKS[mark.name])
     axes.set_yticks([0, 1], ["drafter", "target"])
-    axes.set(xlabel="milliseconds", ylim=(-0.5, 2.1), xlim=(0, 1.02 * (end - start)))
+    axes.set(ylim=(-0.5, 2.3), xlim=(0, end - start))
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=6, frameon=False)
-    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
