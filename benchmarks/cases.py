@@ -20,21 +20,24 @@ def engines(**args: Any) -> list[str]:
 
 _EQUAL, _PLAIN = ["--hardware", "equal"], ["--methods", "plain"]
 _RANDOM_DRAFT = {"method": "ssd", "draft_load_config": {"load_format": "dummy"}}
-_SUFFIX = stock("suffix", 7)
+# Stock's K suits the CPU that the table names for the case.
 CASES = {
     "greedy": [*stock("draft_model", 5), *ssd()],
     "sampled": [
         *stock("draft_model", 4, draft_sample_method="probabilistic"),
         *(*ssd(), "--temperature", "1"),
     ],
-    "edits": [*stock("draft_model", 11), *stock("suffix", 23), *ssd(), *_EQUAL],
-    "few": [*stock("draft_model", 4), *ssd(), *_EQUAL, "--concurrency", "2", "4"],
+    "edits": [*stock("draft_model", 5), *stock("suffix", 5), *ssd(), *_EQUAL],
+    "two": [*stock("draft_model", 2), *ssd(), *_EQUAL, "--concurrency", "2"],
     "many": [
-        *(*_PLAIN, *stock("draft_model", 3), *ssd(), *_EQUAL, *engines()),
-        *("--concurrency", "16"),
+        *(*_PLAIN, *stock("draft_model", 1), *ssd(), *_EQUAL, *engines()),
+        *("--concurrency", "4", "16"),
     ],
-    "useless": [*_SUFFIX, "--speculative-config", json.dumps(_RANDOM_DRAFT), *_EQUAL],
-    "dead": [*_SUFFIX, *ssd(draft_device=f"tcp://127.0.0.1:{free_port()}"), *_EQUAL],
+    "failing": [
+        *(*stock("suffix", 3), *_EQUAL),
+        *("--speculative-config", json.dumps(_RANDOM_DRAFT)),
+        *ssd(draft_device=f"tcp://127.0.0.1:{free_port()}"),
+    ],
     "first-token": [*_PLAIN, *ssd(), *_EQUAL],
     # The prompts of a set begin alike, so the cache spares all but one long prefill.
     "context": [
