@@ -29,17 +29,13 @@ def main() -> None:
     parser.add_argument("trace", help="of engines that take turns, as in bench")
     parser.add_argument("--picture", help="a file to draw in")
     parser.add_argument("--titles", nargs="+", default=[], help="one for each engine")
-    parser.add_argument("--first", type=int, default=0, help="look-up to start at")
     parser.add_argument("--milliseconds", type=int, default=2000)
     args = parser.parse_args()
     engines = by_engine(read_spans(trace.read(args.trace)))
     for spans in engines:
         profile(spans)
     if args.picture:
-        marks = [[s for s in spans if s.name in _MARKS] for spans in engines]
-        if min(map(len, marks)) <= args.first:
-            parser.error("an engine has no look-up after --first")
-        starts = [own[args.first].began for own in marks]
+        starts = [typical_start(spans, args.milliseconds) for spans in engines]
         draw(engines, starts, args.milliseconds, args.titles, args.picture)
 
 
@@ -89,6 +85,24 @@ def profile(spans: list[Span]) -> None:
         print(f"  {name:18}{total / rounds:7.1f}")
     if hits:
         print(f"A hit adds {statistics.median(hits):.2f} ms (median), with tracing.")
+
+
+def typical_start(spans: list[Span], length: float) -> float:
+    """Of a stretch with the usual number of look-ups, and the run's own hit rate."""
+
+    def hit_rate(marks: list[Span]) -> float:
+        return statistics.mean(mark.name != "miss" for mark in marks)
+
+    marks = [span for span in spans if span.name in _MARKS]
+    stretches = {
+        start: [mark for mark in marks if 0 <= mark.began - start < length]
+        for start in (first.began for first in marks)
+    }
+    usual, rate = statistics.median_high(map(len, stretches.values())), hit_rate(marks)
+    return min(
+        (start for start, own in stretches.items() if len(own) == usual),
+        key=lambda start: abs(hit_rate(stretches[start]) - rate),
+    )
 
 
 def draw(
