@@ -19,7 +19,7 @@ def random_tree(rng):
     for _ in range(rng.randint(0, 12)):
         path = rng.choice(sorted(chances.keys() - read))
         steps = [rng.uniform(0.01, 0.6), rng.uniform(0.01, 0.3), 0.0]
-        tree.nodes[key_after(FIRST_KEY, 0, path)] = Node(len(path), [0, 1, 2], steps)
+        tree.nodes[key_after(FIRST_KEY, 0, path)] = Node(len(path), [0, 1, 2], steps, 0)
         chances |= {(*path, t): chances[path] * steps[t] for t in (0, 1)}
         read.add(path)
     return tree, chances, read

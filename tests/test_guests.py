@@ -114,7 +114,7 @@ def test_a_client_that_has_gone_is_freed(keep, monkeypatch, says_goodbye):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 1"),
+        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 2"),
         ({"traits": {"tokenizer": "x"}}, "tokenizer is x, but the drafter's is ours"),
         ({"width": K + 1}, "num_speculative_tokens is 5, but the drafter allows 4"),
         ({"vocab_size": VOCAB + 1}, "vocabulary size is 1000001"),

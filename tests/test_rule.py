@@ -1,7 +1,9 @@
 """The rule against the best fixed setting, through phases of simulated time."""
 
+import itertools
+
 import pytest
-from support.simulation import HOPELESS, Machine, Phase, Simulation, text
+from support.simulation import HOPELESS, REPETITIVE, Machine, Phase, Simulation, text
 
 from vllm_ssd.policy import chances, drafts, keys, matches, tree, worth
 from vllm_ssd.policy.grower import rehearse
@@ -100,6 +102,26 @@ def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does(monkeypatch):
         for slot, request in simulation.proposer.requests.items():
             rows[slot] += len(request.served)
     assert rows[0] > 300 and rows[1] < 40
+
+
+def test_a_hopeless_draft_gets_no_credit_for_matches(monkeypatch):
+    simulation = Simulation(monkeypatch, MACHINES["shared cores"])
+    counters, tokens = simulation.client.counters, 0
+    for seed in range(REPETITIVE, REPETITIVE + 8):
+        simulation.enter(Phase((seed,)), {seed: 100})
+        tokens += sum(simulation.step() for _ in range(50))
+    steps = 8 * 50
+    assert tokens > 1.5 * steps and counters.drafter_passes < steps / 2
+
+
+def test_a_burst_is_not_followed_where_its_rows_are_dear(monkeypatch):
+    simulation = Simulation(monkeypatch, Machine(1, 0.06, share=0.45, trims=True))
+    counters, seeds = simulation.client.counters, itertools.count(1)
+    for batch in (1, 8, 16) * 2:  # The first time teaches the rule its curve.
+        before = counters.drafter_tokens
+        simulation.enter(Phase(tuple(itertools.islice(seeds, batch))))
+        tokens = sum(simulation.step() for _ in range(60))
+    assert counters.drafter_tokens - before < 0.1 * tokens
 
 
 def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypatch):

@@ -83,7 +83,7 @@ def look_up() -> Figures:
         proposer.add(0, request := Request([0], Sampling(), started=True))
         for depth in range(K):
             key = key_after(FIRST_KEY, 0, [0] + [5] * depth)
-            request.tree.nodes[key] = Node(1 + depth, [5], [0.9])
+            request.tree.nodes[key] = Node(1 + depth, [5], [0.9], 5)
         tokens, host_us, device_us = _time_behind_a_pass(step, ())
         assert tokens.tolist() == [[5] * K]
         host.append(host_us)

@@ -22,6 +22,7 @@ from vllm_ssd.policy.width import Wish
 
 VOCAB, LENGTH, SLOTS = 1_000_000, 16_384, 64
 HOPELESS = 1000  # A text with a seed from here on has a draft that is sure and wrong.
+REPETITIVE = 2000  # From here on it is also made of a few phrases.
 
 
 class Machine(NamedTuple):
@@ -50,7 +51,10 @@ def text(seed):
     guesses = rng.integers(VOCAB, size=(LENGTH, CHILDREN + 1))
     right = probs * (0.01 if seed >= HOPELESS else 1)
     ranks = (rng.random((LENGTH, 1)) > right.cumsum(axis=1)).sum(axis=1)
-    return [0, *guesses[range(LENGTH), ranks].tolist()], guesses[:, :-1], probs
+    truth = guesses[range(LENGTH), ranks]
+    if seed >= REPETITIVE:
+        truth = truth[:24].reshape(-1, 2)[rng.integers(12, size=LENGTH // 2)].ravel()
+    return [0, *truth.tolist()], guesses[:, :-1], probs
 
 
 class Model:

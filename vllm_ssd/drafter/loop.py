@@ -105,6 +105,7 @@ class Drafter:
                 tokens, probs, supports = self._model.read(rows, draws, edits)
         for tree, count in turn.chunks.items():
             self.roster.advance(tree, count)
+        choices = tokens[:, :1].flatten()  # A copy, since a match may be put first.
         if len(nodes):
             self.grower.add(nodes, tokens, probs)
         clients.charge(counts)
@@ -112,7 +113,9 @@ class Drafter:
         self.totals["rows"] += len(rows.trees)
         children = forest.children.take(nodes, axis=0)[:, :CHILDREN]
         seconds = time.monotonic() - began
-        self._replies.read(records, children, supports, counts, seconds, is_awaited)
+        self._replies.read(
+            records, children, choices, supports, counts, seconds, is_awaited
+        )
         return True
 
     def follow(self, messages: list[tuple[bytes, Message]]) -> None:

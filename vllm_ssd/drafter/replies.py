@@ -36,13 +36,14 @@ class Replies:
         self,
         records: np.ndarray,
         children: np.ndarray,
+        choices: np.ndarray,
         supports: np.ndarray,
         rows: np.ndarray,  # [clients]
         seconds: float,
         is_awaited: bool,
     ) -> None:
         found = self._named(records, NODE)
-        found["position"] = records["position"]
+        found["position"], found["choice"] = records["position"], choices
         found["tokens"], found["chances"] = children["token"], children["chance"]
         total = int(rows.sum())
         for index in rows.nonzero()[0].tolist():

@@ -218,7 +218,8 @@ class DrafterClient:
             drawn = ((ids == tokens[:, :1]) & (logits > -np.inf)).any(1)
             sound[:, 0] &= valid & drawn
         chances = np.where(sound, chances.clip(0, 1), 0)
-        columns = nodes["request"], nodes["key"], nodes["position"], tokens, chances
+        names = nodes["request"], nodes["key"]
+        columns = *names, nodes["position"], tokens, chances, nodes["choice"]
         rows = zip(*(column.tolist() for column in columns), supports, strict=True)
         for number, key, *node in rows:
             if request := self._requests.get(number):

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from vllm_ssd.options import RATIO_SUPPORT
 from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
 
-PROTOCOL = 1  # Raise it with any change to these messages, but keep `Hello` readable.
+PROTOCOL = 2  # Raise it with any change to these messages, but keep `Hello` readable.
 # A node is known by its key, and so are its children: see `policy/keys.py`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
@@ -21,6 +21,7 @@ NODE = np.dtype(
         ("position", "<i8"),
         ("tokens", "<i4", CHILDREN),
         ("chances", "<f4", CHILDREN),
+        ("choice", "<i4"),  # The draft's own, which a match may have displaced.
     ]
 )
 # Under "ratio": the token ids that a node's first child was drawn from, then logits.

@@ -20,6 +20,7 @@ class Node(NamedTuple):
     position: int
     tokens: Sequence[int]
     chances: Sequence[float]  # Each child's, if this node is reached; 0 for no child.
+    choice: int  # The draft's own. The first child may be a match's.
     support: np.ndarray | None = None  # What the first was drawn from, under "ratio".
 
 
@@ -50,9 +51,9 @@ class TreeCopy:
         """Whether the draft chose each token goes into `trust`, and into `usual`."""
         for token in tokens:
             node = self.nodes.get(self.key)
-            self.trust.observe(node and node.tokens[0] == token)
+            self.trust.observe(node and node.choice == token)
             if node:
-                usual.observe(node.tokens[0] == token)
+                usual.observe(node.choice == token)
             self._position += 1
             self.key = (self.key + key_step(token, self._position)) & MASK
         # Nodes off the path are never found again, and go once the root passes them.

@@ -24,7 +24,7 @@ class Trust:
     on is tried again.
     """
 
-    HOPE = 0.65  # The least that is expected of a request that has no record.
+    HOPE = 0.65  # What is expected of a request once its record has faded.
     _FIRST_WEIGHT, _HOPE_WEIGHT, _KEEP = 4.0, 0.5, 0.94
 
     def __init__(self) -> None:
@@ -38,5 +38,6 @@ class Trust:
 
     def mean(self, usual: float) -> float:
         """`usual` is the same share for the engine's recent requests."""
-        weight = self._newness + self._HOPE_WEIGHT
-        return (self._right + max(usual, self.HOPE) * weight) / (self._judged + weight)
+        hope = max(usual, self.HOPE) * self._HOPE_WEIGHT
+        right = self._right + usual * self._newness + hope
+        return right / (self._judged + self._newness + self._HOPE_WEIGHT)

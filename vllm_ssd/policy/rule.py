@@ -49,7 +49,7 @@ class Rule:
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
         self._batch = self._usual_batch = 1
-        self._rate = self._row_price = 0.0
+        self._rate = self._row_price = self._own_row_price = 0.0
         self._round_trip, self._since_a_wait = Rate(0.0, _MEMORY, 0.01), 0
 
     def observe_pass(self, timing: Timing) -> None:
@@ -100,6 +100,8 @@ class Rule:
         self._rate = max(1.0, self._speed_up) * batch / times[0]
         cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
         self._row_price = max(0.0, self._rate * cheapest) * self._setting.trims
+        own = (times[0] - self.target(batch / 2)) / (batch / 2)
+        self._own_row_price = self._rate * own * self._setting.trims
 
     def rows(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
@@ -138,7 +140,10 @@ class Rule:
 
     def gains(self, trust: np.ndarray) -> np.ndarray:
         """Tokens gained by reading a node of chance 1; 0 if the drafter should rest."""
-        gains = trust - self._row_price
+        # The far end of the curve is seldom timed, so it stays hopeful. Following a
+        # batch is too dear to do on hope alone, so further rows are taken to cost at
+        # least as much as the second half of the batch's own.
+        gains = trust - max(self._row_price, self._own_row_price)
         share = self._overlap_cost if self._setting.overlap else 1
         return gains * (gains > share * self._wait_price * self._pass.rest_discount)
 
