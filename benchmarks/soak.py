@@ -32,6 +32,7 @@ FLAGS = (
 NEAR_TIE = 1e-3
 MAX_GROWTH = 0.05
 RESTART_SECONDS = 300
+HEALTHY_SECONDS = 61  # A drafter that has been up for a minute is restarted at once.
 
 
 def soak(
@@ -41,6 +42,9 @@ def soak(
     answers, memory = [], []
     size = -(-len(requests) // faults)
     for phase in range(faults):
+        if phase and phase % len(CONCURRENCY) == 0:
+            # Or the back-off would grow until no drafter came back in mid-traffic.
+            time.sleep(HEALTHY_SECONDS)
         drafter, number = server.drafter(), (signal.SIGKILL, signal.SIGSTOP)[phase % 2]
         indices = range(len(requests))[phase * size :][:size]
         with ThreadPoolExecutor(CONCURRENCY[phase % len(CONCURRENCY)]) as pool:
