@@ -112,6 +112,7 @@ def test_a_hopeless_draft_gets_no_credit_for_matches(monkeypatch):
         tokens += sum(simulation.step() for _ in range(50))
     steps = 8 * 50
     assert tokens > 1.5 * steps and counters.drafter_passes < steps / 2
+    assert not counters.resting_steps  # At width 0 the matches would be lost too.
 
 
 def test_a_burst_is_not_followed_where_its_rows_are_dear(monkeypatch):

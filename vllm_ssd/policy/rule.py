@@ -17,6 +17,8 @@ from vllm_ssd.policy.terms import Terms, Timing
 from vllm_ssd.policy.width import Width
 
 _MEMORY = 16  # In steps.
+# The speed-up over a longer time: a first guess, then its memory and weight in steps.
+_LASTING = 1.1, 128, 16
 _FADING = 0.98  # With each step.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
@@ -48,6 +50,7 @@ class Rule:
         self._pass = PassTime(setting.drafter_knee, setting.share, self.target)
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
+        self._lasting = Rate(*_LASTING)
         self._batch = self._usual_batch = 1
         self._rate = self._row_price = self._own_row_price = 0.0
         self._round_trip, self._since_a_wait = Rate(0.0, _MEMORY, 0.01), 0
@@ -78,8 +81,11 @@ class Rule:
         batch = len(accepted)
         plain = self.target.hoped(batch)
         drafting = min(drafting / plain, 3.0)  # A longer wait is a fault, not a price.
-        self._tokens.observe(1 + sum(map(len, accepted)) / batch)
-        self._time.observe(self.target.hoped(rows) / plain + drafting)
+        tokens = 1 + sum(map(len, accepted)) / batch
+        time = self.target.hoped(rows) / plain + drafting
+        self._tokens.observe(tokens)
+        self._time.observe(time)
+        self._lasting.observe(tokens, time)
         self._width.observe(accepted, width, drafting)
 
     def arrive(self) -> None:
@@ -96,6 +102,7 @@ class Rule:
             # Rounds at another load are a poor guide to this one.
             self._usual_batch = batch
             self._forget(self._tokens.mean, self._time.mean)
+            self._lasting = Rate(*_LASTING)
         times = self.target.hoped(batch + np.arange(batch * max(width, 1) + 1))
         self._rate = max(1.0, self._speed_up) * batch / times[0]
         cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
@@ -174,7 +181,9 @@ class Rule:
         """The width to ask the scheduler for. Call it once in each step."""
         self._pass.age()
         self._since_a_wait += 1
-        width = self._width.choose(batch, self.target, self._speed_up)
+        width = self._width.choose(
+            batch, self.target, self._speed_up, self._lasting.mean
+        )
         if not width:
             self._forget()
         return width

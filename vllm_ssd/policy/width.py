@@ -62,7 +62,8 @@ class Width:
         """A new request may be one that drafts well, so the next trial comes sooner."""
         self._rested += _REST_STEPS / batch
 
-    def choose(self, batch: int, target: Curve, speed_up: float) -> int:
+    def choose(self, batch: int, target: Curve, speed_up: float, lasting: float) -> int:
+        """`speed_up` is that of the last few rounds, and `lasting` that of many."""
         times = target.hoped(batch * (self._widths + 1))
         hoped = self._tokens(np.full(len(self._depths), _HOPE)) / times
         may_pay = hoped.argmax() > 0
@@ -76,8 +77,11 @@ class Width:
             cost = self._drafting.mean / max(self._gained.mean, 0.05) * (tokens - 1)
             best = self._widths[(tokens / (times + cost * times[0])).argmax()]
             self._choice, self._rested = max(int(best), int(self._trial > 0)), 0
-        elif not self._trial and speed_up < (_LEAST_SPEED_UP if may_pay else 1.02):
-            self._choice, self._rested = 0, 0
+        elif not self._trial:
+            # Matches come in bursts, so a few poor rounds are no reason to stop.
+            is_slower = max(speed_up, lasting) < _LEAST_SPEED_UP
+            if is_slower if may_pay else speed_up < 1.02:
+                self._choice, self._rested = 0, 0
         return self._choice
 
     def _begin_trial(self) -> None:
