@@ -112,7 +112,17 @@ def test_a_hopeless_draft_gets_no_credit_for_matches(monkeypatch):
         tokens += sum(simulation.step() for _ in range(50))
     steps = 8 * 50
     assert tokens > 1.5 * steps and counters.drafter_passes < steps / 2
-    assert not counters.resting_steps  # At width 0 the matches would be lost too.
+
+
+@pytest.mark.parametrize("good_rounds", [0, 60])
+def test_poor_rounds_end_drafting_unless_it_has_clearly_paid(good_rounds):
+    rule = Rule(Setting(7, True, 0.5, True, 1000, 1000))
+    for accepted in [[1]] * good_rounds + [[]] * 80:
+        rule.observe_step(2, 1.0)
+        rule.observe_round([accepted], 2, 7, drafting=0.08)
+        if not rule.width(1):
+            break
+    assert bool(rule.width(1)) == bool(good_rounds)
 
 
 def test_a_burst_is_not_followed_where_its_rows_are_dear(monkeypatch):

@@ -18,7 +18,7 @@ from vllm_ssd.policy.width import Width
 
 _MEMORY = 16  # In steps.
 # The speed-up over a longer time: a first guess, then its memory and weight in steps.
-_LASTING = 1.1, 128, 16
+_LASTING = 1.2, 128, 8
 _FADING = 0.98  # With each step.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.

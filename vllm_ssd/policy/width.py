@@ -12,7 +12,7 @@ from vllm_ssd.policy.rate import Rate
 # is tried for a few rounds, if a hopeful acceptance rate would repay the rows.
 _REST_STEPS, _TRIAL_ROUNDS, _HOPE = 40, 4, 0.85
 _KEEP = 0.95  # Of the counts, with each round.
-_LEAST_SPEED_UP = 0.97
+_LEAST_SPEED_UP, _CLEAR_SPEED_UP = 0.97, 1.08
 
 
 def ladder(width: int) -> list[int]:
@@ -78,8 +78,8 @@ class Width:
             best = self._widths[(tokens / (times + cost * times[0])).argmax()]
             self._choice, self._rested = max(int(best), int(self._trial > 0)), 0
         elif not self._trial:
-            # Matches come in bursts, so a few poor rounds are no reason to stop.
-            is_slower = max(speed_up, lasting) < _LEAST_SPEED_UP
+            # Matches come in bursts, so a few poor rounds do not outweigh a clear gain.
+            is_slower = speed_up < _LEAST_SPEED_UP and lasting < _CLEAR_SPEED_UP
             if is_slower if may_pay else speed_up < 1.02:
                 self._choice, self._rested = 0, 0
         return self._choice
