@@ -117,7 +117,8 @@ def test_a_hopeless_draft_gets_no_credit_for_matches(monkeypatch):
 @pytest.mark.parametrize("good_rounds", [0, 60])
 def test_poor_rounds_end_drafting_unless_it_has_clearly_paid(good_rounds):
     rule = Rule(Setting(7, True, 0.5, True, 1000, 1000))
-    for accepted in [[1]] * good_rounds + [[]] * 80:
+    for accepted in [[1]] * good_rounds + [[]] * 70:
+        rule.observe_step(1, 1.0)
         rule.observe_step(2, 1.0)
         rule.observe_round([accepted], 2, 7, drafting=0.08)
         if not rule.width(1):
