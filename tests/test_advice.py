@@ -10,6 +10,7 @@ from vllm_ssd.advice import advise, signs
 from vllm_ssd.worker import log
 
 GPU, CPU = Machine(200, 0.1, 0.0, False), Machine(12, 0.15, 0.5, True)
+BURST = Phase(tuple(range(64)))
 
 
 def run(monkeypatch, machine, phase, **options):
@@ -38,7 +39,8 @@ def test_the_estimate_is_near_the_true_speedup(monkeypatch, machine, batch):
         (GPU, Phase((0,), drafter=0.3), {}, None),
         (GPU, Phase((0,), dead=True), {}, "not paying: the drafter is down"),
         (CPU, Phase((HOPELESS,)), {}, "not paying: the target rejects"),
-        (CPU, Phase(tuple(range(64))), {}, "not paying: drafts did not repay"),
+        (CPU, BURST, {}, "not paying: verifying more rows costs"),
+        (CPU._replace(trims=False), BURST, {}, "not paying: drafts did not repay"),
         (GPU, Phase((0,), drafter=30), {"fallback": "wait"}, "not paying: .* waiting"),
         (
             GPU,

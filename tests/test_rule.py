@@ -130,10 +130,11 @@ def test_a_burst_is_not_followed_where_its_rows_are_dear(monkeypatch):
     simulation = Simulation(monkeypatch, Machine(1, 0.06, share=0.45, trims=True))
     counters, seeds = simulation.client.counters, itertools.count(1)
     for batch in (1, 8, 16) * 2:  # The first time teaches the rule its curve.
-        before = counters.drafter_tokens
+        before, behind = counters.drafter_tokens, counters.misses_not_followed
         simulation.enter(Phase(tuple(itertools.islice(seeds, batch))))
         tokens = sum(simulation.step() for _ in range(60))
     assert counters.drafter_tokens - before < 0.1 * tokens
+    assert counters.misses_not_followed == behind
 
 
 def test_without_overlap_the_drafter_works_only_while_the_worker_waits(monkeypatch):

@@ -124,7 +124,7 @@ class Proposer:
         terms = self.rule.terms(waiting=False)
         self.client.step(requests, gains.tolist(), least.tolist(), width, terms)
         if width:
-            self._count(batch, hits, late.tolist())
+            self._count(batch, hits, late.tolist(), gains.tolist())
         self._end_round(requests, gains.tolist(), width, began)
         if verifying and batch:
             tokens = 1 + sum(one.accepted for one in batch) / len(batch)
@@ -284,9 +284,15 @@ class Proposer:
         most = self.client.catch_up_tokens if self._is_fixed else SHORT_BACKLOG
         return request.backlog <= most
 
-    def _count(self, batch: list[Verified], hits: list[bool], late: list[bool]) -> None:
+    def _count(
+        self,
+        batch: list[Verified],
+        hits: list[bool],
+        late: list[bool],
+        gains: list[float],
+    ) -> None:
         counters = self.client.counters
-        for one, is_hit, is_late in zip(batch, hits, late, strict=True):
+        for one, is_hit, is_late, gain in zip(batch, hits, late, gains, strict=True):
             request = self.requests[one.slot]
             if not (request.started and request.cap):
                 continue
@@ -296,7 +302,8 @@ class Proposer:
                 counters.late += is_late
             elif not self.client.is_up:
                 counters.misses_drafter_down += 1
-            elif self._is_followed(request):
+            # A drafter that the rule has told to rest is not falling behind.
+            elif self._is_followed(request) or (not gain and request.backlog < NEVER):
                 counters.misses_not_predicted += 1
             else:
                 counters.misses_not_followed += 1
