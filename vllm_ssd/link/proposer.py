@@ -119,13 +119,13 @@ class Proposer:
         served = self.rule.rows(drafts)
         for request, draft, count in zip(requests, drafts.rows, served, strict=True):
             request.draft = draft[1 : 1 + count]
-        gains = self.rule.gains(trust) * bool(width)
+        gains = (self.rule.gains(trust) * bool(width)).tolist()
         least = self.rule.least_chances(drafts, trust, waiting=False)
         terms = self.rule.terms(waiting=False)
-        self.client.step(requests, gains.tolist(), least.tolist(), width, terms)
+        self.client.step(requests, gains, least.tolist(), width, terms)
         if width:
-            self._count(batch, hits, late.tolist(), gains.tolist())
-        self._end_round(requests, gains.tolist(), width, began)
+            self._count(batch, hits, late.tolist(), gains)
+        self._end_round(requests, gains, width, began)
         if verifying and batch:
             tokens = 1 + sum(one.accepted for one in batch) / len(batch)
             plain = tokens * float(self.rule.target(len(batch)))
