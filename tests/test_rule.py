@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from support.simulation import HOPELESS, REPETITIVE, Machine, Phase, Simulation, text
 
@@ -114,16 +115,53 @@ def test_a_hopeless_draft_gets_no_credit_for_matches(monkeypatch):
     assert tokens > 1.5 * steps and counters.drafter_passes < steps / 2
 
 
-@pytest.mark.parametrize("good_rounds", [0, 60])
-def test_poor_rounds_end_drafting_unless_it_has_clearly_paid(good_rounds):
+def test_a_useless_draft_is_seldom_tried_until_it_is_right(monkeypatch):
+    simulation = Simulation(monkeypatch, MACHINES["shared cores"])
+    counters, followed = simulation.client.counters, []
+    for seed in (*range(REPETITIVE, REPETITIVE + 12), *range(1, 41)):
+        before = counters.drafter_tokens
+        simulation.enter(Phase((seed,)), {seed: 100})
+        for _ in range(50):
+            simulation.step()
+        followed.append(counters.drafter_tokens - before > 100)
+    assert sum(followed[:12]) <= 5 and all(followed[-10:])
+
+
+@pytest.mark.parametrize(
+    ("good_rounds", "drafting", "goes_on"),
+    [(0, 0.08, False), (60, 0.08, True), (200, 0.3, False)],
+)
+def test_poor_rounds_end_drafting_unless_it_has_clearly_paid(
+    good_rounds, drafting, goes_on
+):
     rule = Rule(Setting(7, True, 0.5, True, 1000, 1000))
     for accepted in [[1]] * good_rounds + [[]] * 70:
         rule.observe_step(1, 1.0)
         rule.observe_step(2, 1.0)
-        rule.observe_round([accepted], 2, 7, drafting=0.08)
+        rule.observe_round([accepted], 2, 7, drafting)
         if not rule.width(1):
             break
-    assert bool(rule.width(1)) == bool(good_rounds)
+    assert bool(rule.width(1)) == goes_on
+
+
+def test_drafting_that_never_pays_ends_though_the_load_keeps_changing():
+    rule, widths = Rule(Setting(7, True, 0.5, True, 1000, 1000)), [7]
+    for batch in [1, 1, 1, 3, 3, 3] * 50:
+        rule.observe_step(batch, 1.0)
+        if widths[-1]:
+            rule.begin(batch, widths[-1])
+            rule.observe_round([[]] * batch, batch, widths[-1], drafting=0.1)
+        widths.append(rule.width(batch))
+    assert widths.count(0) > 0.75 * len(widths)
+
+
+def test_a_step_in_the_curve_below_the_batch_does_not_rest_the_drafter():
+    rule = Rule(Setting(7, True, 0.0, True, 12, 12))
+    for rows in [1, 2, 4, 8, 16] * 20:
+        rule.observe_step(rows, 1.0 if rows == 1 else 1.4 + rows / 100)
+        rule.observe_round([[1, 2]] * 2, 8, 7, drafting=0.0)
+    rule.begin(2, 7)
+    assert rule.gains(np.array([0.7])) > 0.4
 
 
 def test_a_burst_is_not_followed_where_its_rows_are_dear(monkeypatch):

@@ -15,11 +15,11 @@ from vllm_ssd.policy.drafts import Drafts, accepted_rows, text_to_match
 from vllm_ssd.policy.keys import key_step
 from vllm_ssd.policy.matches import TAIL, Found, Matches, tail_of
 from vllm_ssd.policy.rate import Rate, Trust
+from vllm_ssd.policy.record import Record
 from vllm_ssd.policy.rule import FixedRule, Rule, Setting
 from vllm_ssd.trace import Trace
 
 _SPEEDUP_MEMORY = 200  # In steps.
-_TRUST_MEMORY = 500  # In tokens.
 
 
 class Verified(NamedTuple):
@@ -63,7 +63,7 @@ class Proposer:
         self._resting_rows = 0  # The last step's, if it had width 0.
         # Of the last `propose`, or None if half of its requests were catching up.
         self._propose_seconds: float | None = None
-        self._acceptance = Rate(Trust.HOPE, _TRUST_MEMORY, 10)
+        self._record = Record()
         self._plain, self._spent = (Rate(0.0, _SPEEDUP_MEMORY) for _ in range(2))
 
     def stats(self) -> dict[str, Any]:
@@ -80,8 +80,8 @@ class Proposer:
         self._matches.start(slot, request.tokens, request.scope)
         self.rule.arrive()
         is_deferred = not request.started and self.rule.defers(len(request.tokens))
-        reads_now = bool(self._width) and not is_deferred
-        self.client.add(request, Trust().mean(self._acceptance.mean) * reads_now)
+        reads_now = self._uses_drafter(self._width) and not is_deferred
+        self.client.add(request, Trust().mean(self._record.mean) * reads_now)
 
     def remove(self, slot: int) -> None:
         if request := self.requests.pop(slot, None):
@@ -100,14 +100,13 @@ class Proposer:
         requests = [self.requests[one.slot] for one in batch]
         self._follow_only_running(requests)
         hits = self._move_roots(batch, requests)
-        trust = np.array(
-            [one.tree.trust.mean(self._acceptance.mean) for one in requests]
-        )
+        trust = np.array([one.tree.trust.mean(self._record.mean) for one in requests])
         self.rule.begin(len(batch), width)
 
         drafts = self._drafts(slots, requests, width)
         late = drafts.can_grow & (self._is_fixed | drafts.rows["is_open"][:, 0])
-        deadline, may_wait = began + self._timeout(width), self.client.is_up
+        deadline, uses_drafter = began + self._timeout(width), self._uses_drafter(width)
+        may_wait = uses_drafter and self.client.is_up
         while may_wait and len(waiting := self._waiting(requests, drafts, trust)):
             late[waiting] = True
             least = self.rule.least_chances(drafts, trust, waiting=True)[waiting]
@@ -119,7 +118,7 @@ class Proposer:
         served = self.rule.rows(drafts)
         for request, draft, count in zip(requests, drafts.rows, served, strict=True):
             request.draft = draft[1 : 1 + count]
-        gains = (self.rule.gains(trust) * bool(width)).tolist()
+        gains = (self.rule.gains(trust) * uses_drafter).tolist()
         least = self.rule.least_chances(drafts, trust, waiting=False)
         terms = self.rule.terms(waiting=False)
         self.client.step(requests, gains, least.tolist(), width, terms)
@@ -149,6 +148,11 @@ class Proposer:
             0,
             None,
         )
+
+    def _uses_drafter(self, width: int) -> bool:
+        """A useless draft rests only if its passes would slow the target."""
+        rests = self._record.is_resting and self._setting.share and not self._is_fixed
+        return bool(width) and not rests
 
     def _observe(self, batch: list[Verified], rows: int) -> tuple[float, float]:
         """Teach the rule what the last round cost and gained.
@@ -220,7 +224,7 @@ class Proposer:
             if request.sampling.seed != one.seed:
                 request.sampling = replace(request.sampling, seed=one.seed)
             request.tokens += one.tokens
-            (tree := request.tree).move_root(one.tokens, self._acceptance)
+            (tree := request.tree).move_root(one.tokens, self._record)
             is_next = (request.number, tree.key) in self.client.reading
             hits.append(is_next or tree.key in tree.nodes)
         self._matches.extend([one.slot for one in batch], [one.tokens for one in batch])

@@ -47,6 +47,10 @@ class Curve:
         """Less where the time is unsure, so that a width is tried if it might win."""
         return np.interp(rows, _KNOTS, self._hoped)
 
+    def feared(self, rows: float) -> float:
+        """More where the time is unsure, by the factor that `hoped` is less."""
+        return float(self(rows) ** 2 / self.hoped(rows))
+
     def observe(self, rows: int, seconds: float, busy: float = 0.0) -> None:
         """`busy` is the share of that time in which the drafter worked."""
         place = np.interp(math.log2(rows), _DOUBLINGS, range(len(_KNOTS)))

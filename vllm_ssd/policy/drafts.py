@@ -9,7 +9,8 @@ import numpy as np
 from vllm_ssd.policy.compiled import compiled
 from vllm_ssd.policy.keys import FIRST_KEY, MASK, key_step
 from vllm_ssd.policy.matches import Found
-from vllm_ssd.policy.rate import Rate, Trust
+from vllm_ssd.policy.rate import Trust
+from vllm_ssd.policy.record import Record
 
 _REACH = 4096  # No tree is this deep, so a node further on is a faulty drafter's.
 
@@ -47,13 +48,13 @@ class TreeCopy:
         self.nodes: dict[int, Node] = {}  # By key.
         self.trust = Trust()
 
-    def move_root(self, tokens: list[int], usual: Rate) -> None:
-        """Whether the draft chose each token goes into `trust`, and into `usual`."""
+    def move_root(self, tokens: list[int], record: Record) -> None:
+        """Whether the draft chose each token goes into `trust`, and into `record`."""
         for token in tokens:
             node = self.nodes.get(self.key)
-            self.trust.observe(node and node.choice == token)
-            if node:
-                usual.observe(node.choice == token)
+            right = node.choice == token if node else None
+            self.trust.observe(right)
+            record.observe(right)
             self._position += 1
             self.key = (self.key + key_step(token, self._position)) & MASK
         # Nodes off the path are never found again, and go once the root passes them.

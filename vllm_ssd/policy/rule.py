@@ -18,7 +18,7 @@ from vllm_ssd.policy.width import Width
 
 _MEMORY = 16  # In steps.
 # The speed-up over a longer time: a first guess, then its memory and weight in steps.
-_LASTING = 1.2, 128, 8
+_HOPED_SPEED_UP, _LASTING = 1.2, (128, 8)
 _FADING = 0.98  # With each step.
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
@@ -50,7 +50,7 @@ class Rule:
         self._pass = PassTime(setting.drafter_knee, setting.share, self.target)
         self._width = Width(setting.width, self._chooses_rows)
         self._forget()
-        self._lasting = Rate(*_LASTING)
+        self._lasting = Rate(_HOPED_SPEED_UP, *_LASTING)
         self._batch = self._usual_batch = 1
         self._rate = self._row_price = self._own_row_price = 0.0
         self._round_trip, self._since_a_wait = Rate(0.0, _MEMORY, 0.01), 0
@@ -102,13 +102,14 @@ class Rule:
             # Rounds at another load are a poor guide to this one.
             self._usual_batch = batch
             self._forget(self._tokens.mean, self._time.mean)
-            self._lasting = Rate(*_LASTING)
+            self._lasting = Rate(min(self._lasting.mean, _HOPED_SPEED_UP), *_LASTING)
         times = self.target.hoped(batch + np.arange(batch * max(width, 1) + 1))
         self._rate = max(1.0, self._speed_up) * batch / times[0]
         cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
         self._row_price = max(0.0, self._rate * cheapest) * self._setting.trims
         own = (times[0] - self.target(batch / 2)) / (batch / 2)
-        self._own_row_price = self._rate * own * self._setting.trims
+        further = (self.target.feared(2 * batch) - times[0]) / batch
+        self._own_row_price = self._rate * min(own, further) * self._setting.trims
 
     def rows(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
@@ -148,8 +149,8 @@ class Rule:
     def gains(self, trust: np.ndarray) -> np.ndarray:
         """Tokens gained by reading a node of chance 1; 0 if the drafter should rest."""
         # The far end of the curve is seldom timed, so it stays hopeful. Following a
-        # batch is too dear to do on hope alone, so further rows are taken to cost at
-        # least as much as the second half of the batch's own.
+        # batch is too dear to do on hope alone, so further rows are taken to cost as
+        # much as the second half of the batch's own, unless they are known to be cheap.
         gains = trust - max(self._row_price, self._own_row_price)
         share = self._overlap_cost if self._setting.overlap else 1
         return gains * (gains > share * self._wait_price * self._pass.rest_discount)

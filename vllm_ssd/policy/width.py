@@ -12,7 +12,9 @@ from vllm_ssd.policy.rate import Rate
 # is tried for a few rounds, if a hopeful acceptance rate would repay the rows.
 _REST_STEPS, _TRIAL_ROUNDS, _HOPE = 40, 4, 0.85
 _KEEP = 0.95  # Of the counts, with each round.
-_LEAST_SPEED_UP, _CLEAR_SPEED_UP = 0.97, 1.08
+# Drafting ends below the least speed-up. Matches come in bursts, so after a long and
+# clear gain it goes on through rounds that are no worse than the poor one.
+_LEAST_SPEED_UP, _CLEAR_SPEED_UP, _POOR_SPEED_UP = 0.97, 1.08, 0.85
 
 
 def ladder(width: int) -> list[int]:
@@ -78,9 +80,8 @@ class Width:
             best = self._widths[(tokens / (times + cost * times[0])).argmax()]
             self._choice, self._rested = max(int(best), int(self._trial > 0)), 0
         elif not self._trial:
-            # Matches come in bursts, so a few poor rounds do not outweigh a clear gain.
-            is_slower = speed_up < _LEAST_SPEED_UP and lasting < _CLEAR_SPEED_UP
-            if is_slower if may_pay else speed_up < 1.02:
+            least = _POOR_SPEED_UP if lasting >= _CLEAR_SPEED_UP else _LEAST_SPEED_UP
+            if speed_up < (least if may_pay else 1.02):
                 self._choice, self._rested = 0, 0
         return self._choice
 
