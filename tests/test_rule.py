@@ -262,7 +262,9 @@ def test_a_short_prompt_waits_for_the_first_token_on_shared_hardware(share):
     for _ in range(20):
         rule.observe_step(1, 1.0)
         rule.observe_pass(Timing(64, 0.3, awaited=False))
-    assert rule.defers(100) == bool(share) and not rule.defers(4000)
+    assert rule.defers(800) == bool(share) and not rule.defers(4000)
+    rule.begin(4, 7)
+    assert rule.defers(100) == bool(share) and not rule.defers(800)
 
 
 def test_nothing_is_compiled_once_requests_run(monkeypatch):

@@ -20,6 +20,7 @@ _MEMORY = 16  # In steps.
 # The speed-up over a longer time: a first guess, then its memory and weight in steps.
 _HOPED_SPEED_UP, _LASTING = 1.2, (128, 8)
 _FADING = 0.98  # With each step.
+_DEFERRED_STEPS = 6
 _LEAST_SHARE = 0.05
 _LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
 _UNNEEDED = 0.5  # The chance that a request has no further node for a pass to read.
@@ -159,11 +160,14 @@ class Rule:
         """Whether the drafter should leave a prompt until the first token is out.
 
         On shared hardware it would delay that token. A prompt that can be read within
-        the step after is left until then, which costs that step its draft.
+        the step after is left until then, which costs that step its draft. At batch 1,
+        where no other request is slowed, it may take a few steps.
         """
         if not (self._setting.share and self._pass.is_timed):
             return False
-        return self._pass(prompt) * self._pass.slowdown < self.target(self._batch)
+        steps = _DEFERRED_STEPS if self._batch == 1 else 1
+        seconds = self._pass(prompt) * self._pass.slowdown
+        return seconds < steps * self.target(self._batch)
 
     def terms(self, waiting: bool) -> Terms:
         rows = self._batch
