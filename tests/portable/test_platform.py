@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -121,3 +123,25 @@ def test_a_draft_is_rounded_but_not_a_layer_that_it_shares_with_the_target():
         for layer, weight in zip((shared, own), weights, strict=True):
             errors.append((layer.cpu_linear(x, None, None).T - weight).abs().max())
     assert errors[0] == 0 < errors[1] < 0.002
+
+
+GROWTH = """
+import psutil, torch
+from vllm_ssd.portable import detect
+from vllm_ssd.portable.linear import pack_for_onednn
+
+assert detect()
+product = pack_for_onednn(torch.randn(64, 64))
+for counts in (range(4, 300), range(300, 900)):
+    before = psutil.Process().memory_info().rss
+    for rows in counts:
+        product(torch.zeros(rows, 64), None)
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+
+
+def test_memory_stops_growing_with_new_row_counts():
+    env = {k: v for k, v in os.environ.items() if not k.endswith("_CACHE_CAPACITY")}
+    command = [sys.executable, "-c", GROWTH]
+    output = subprocess.check_output(command, env=env | {portable.SWITCH: "1"})
+    assert int(output.split()[-1]) < 100  # In MiB. The default caches take over 300.

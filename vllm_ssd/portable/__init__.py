@@ -25,6 +25,10 @@ def detect() -> str | None:
     # vLLM keeps Triton on without a driver only if no device is meant to be visible.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"
+    # oneDNN and PyTorch each cache a product's plan for every row count that they see.
+    # At their default sizes, a server's memory grows for thousands of requests.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     return _PLATFORM
 
 
