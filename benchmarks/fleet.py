@@ -6,7 +6,6 @@ then accepts what agrees with an answer that the target gave beforehand.
 
 import json
 import os
-import secrets
 import tempfile
 import time
 from collections import Counter
@@ -55,9 +54,7 @@ class Client:
             link, Options(), setting, Matches(vocab_size), Trace("")
         )
         seconds_until(lambda: link.stats()["drafter_up"])
-        self._request = Request(
-            list(prompt), Sampling(), secrets.token_bytes(), branches=True
-        )
+        self._request = Request(list(prompt), Sampling(), branches=True)
         self.proposer.add(0, self._request)
 
     def is_idle(self) -> bool:

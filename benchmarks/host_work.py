@@ -35,7 +35,7 @@ _K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
 class Rig:
     def __init__(self, folder: str, requests: int, nodes: int) -> None:
         options = {"budget": nodes // requests, "fallback": "skip"}
-        load = Load({}, options, 64, _K, None, _VOCAB, False, True)
+        load = Load({}, options, 64, _K, None, _VOCAB, False)
         engine: Any = SimpleNamespace(
             **{"max_tokens": 512, "num_blocks": 8192, "max_len": 16_384},
             **{"has_tree_attention": True, "graph_kind": None, "copy_slots": None},

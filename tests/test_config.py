@@ -43,16 +43,6 @@ def test_refused_options(tiny, change, message):
         configure(tiny("llama"), ssd(tiny("llama")) | change)
 
 
-def test_the_stream_switch_is_accepted_and_says_that_it_does_nothing(tiny, monkeypatch):
-    from vllm_ssd.worker import checks
-
-    said = []
-    monkeypatch.setenv(plugin.STREAM_WAIT, "1")
-    monkeypatch.setattr(checks.logger, "info", lambda text, *a: said.append(text % a))
-    configure(tiny("llama"), ssd(tiny("llama"), options=RATIO))
-    assert len(said) == 1 and f"{plugin.STREAM_WAIT} has no effect" in said[0]
-
-
 @pytest.mark.parametrize(
     ("options", "k"), [({}, 15), ({"fallback": "wait"}, 5), (RATIO, 5)]
 )

@@ -27,7 +27,7 @@ OPTIONS = [
     {"fallback": "wait", "fan_out": "uniform", "draft_threshold": "auto"},
     {"draft_device": f"cpu:{min(os.sched_getaffinity(0))}", "draft_threshold": 0.3},
     {"fallback": "skip", "accept_top_k": 3, "overlap": True},
-    {"overlap": False, "shape": "tree"},
+    {"overlap": False, "shape": "tree", "share_answers": True},
     *map(
         json.loads,
         re.findall(
@@ -182,7 +182,7 @@ def test_request_sizes_that_the_user_set_are_kept(serve):
 
 
 def test_eager_mode(serve):
-    (engine,) = serve("--enforce-eager", env={"VLLM_SSD_STREAM_WAIT": "1"})
+    (engine,) = serve("--enforce-eager")
     assert engine.graphs[0] == "NONE" and not engine.drafter.compiled
 
 

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
-from support.guests import HELLO, K, shared_load
+from support.guests import K, shared_load
 from support.simulation import Model, text
 
 from vllm_ssd.drafter.loop import Drafter
@@ -18,6 +17,7 @@ from vllm_ssd.link.messages import (
     Read,
     Remove,
     Sampling,
+    Scope,
     Step,
 )
 from vllm_ssd.policy.terms import WAITING, Terms
@@ -40,8 +40,9 @@ class Rig:
     def tell(self, client, *messages):
         self.drafter.follow([(client, message) for message in messages])
 
-    def add(self, client, number, length, seed=0, scope=b""):
+    def add(self, client, number, length, seed=0, scope=b"", cached=NEVER, shares=True):
         tokens = text(seed)[0][:length]
+        scope = Scope(scope, cached, shares)
         self.tell(client, Add(number, tokens, Sampling(0.0, seed), scope))
         return self.drafter.roster[client, number]
 
@@ -144,21 +145,39 @@ def test_a_flood_leaves_others_their_share_of_the_nodes():
     assert 0.3 < rig.rows[b"flood"] / rig.drafter._model.limits.nodes < 0.55
 
 
-@pytest.mark.parametrize(
-    ("scope", "reuses", "shares"),
-    [(b"salt", True, True), (b"pepper", True, False), (b"salt", False, False)],
-)
-def test_clients_share_text_only_within_a_scope(scope, reuses, shares):
-    rig = Rig()
-    first = rig.add(b"first", 0, 100, scope=b"salt")
-    answer = text(0)[0][100:140]
+def after_an_answer(shares):
+    """Gives the rig, and the answer of a request that has ended."""
+    rig, answer = Rig(), text(0)[0][100:140]
+    first = rig.add(b"first", 0, 100, scope=b"salt", shares=shares)
     rig.tell(b"first", Step([Progress(0, answer, 0, K, 1.0)], K, TERMS))
     while rig.backlog(first):
         rig.drafter.work()
     rig.tell(b"first", Remove(0))
-    rig.tell(b"second", replace(HELLO, reuse_prefixes=reuses))
-    second = rig.add(b"second", 0, 100, scope=scope)
-    assert rig.backlog(second) == (3 if shares else 99)
+    return rig, answer
+
+
+@pytest.mark.parametrize(
+    ("scope", "gives", "takes", "is_recalled"),
+    [
+        (b"salt", True, True, True),
+        (b"pepper", True, True, False),
+        (b"salt", True, False, False),
+        (b"salt", False, True, False),
+    ],
+)
+def test_answers_are_shared_only_if_both_allow_it(scope, gives, takes, is_recalled):
+    rig, answer = after_an_answer(gives)
+    second = rig.add(b"second", 0, 100, scope=scope, shares=takes)
     tail = np.array([second.tokens[-16:]])
     found = rig.drafter.grower._matches.find(np.array([second.tree]), tail, 5)
-    assert (found.tokens[0].tolist() == answer[:5]) == shares
+    assert (found.tokens[0].tolist() == answer[:5]) == is_recalled
+
+
+@pytest.mark.parametrize(
+    ("scope", "cached", "backlog"),
+    [(b"salt", 96, 3), (b"salt", 64, 35), (b"salt", 0, 99), (b"pepper", 96, 99)],
+)
+def test_a_prefix_is_reused_no_further_than_vllm_reused_it(scope, cached, backlog):
+    rig, _ = after_an_answer(False)
+    second = rig.add(b"second", 0, 100, scope=scope, cached=cached)
+    assert rig.backlog(second) == backlog

@@ -88,7 +88,7 @@ while True:
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setattr(supervisor, "_MIN_HANG_SECONDS", 2.0)
-    load, started = Load({"model": "draft"}, {}, 1, 1, None, 100, False, False), []
+    load, started = Load({"model": "draft"}, {}, 1, 1, None, 100, False), []
 
     def start(fault):
         command = sys.executable, "-c", FAULTY, fault

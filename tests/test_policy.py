@@ -148,16 +148,11 @@ def recalled(matches, prompt, scope):
 
 
 @pytest.mark.parametrize(
-    ("keeps", "first", "second", "expected"),
-    [
-        (True, b"salt", b"salt", [70, 71, 72]),
-        (True, b"salt", b"other", []),
-        (True, b"", b"", []),
-        (False, b"salt", b"salt", []),
-    ],
+    ("first", "second", "expected"),
+    [(b"salt", b"salt", [70, 71, 72]), (b"salt", b"other", []), (b"", b"", [])],
 )
-def test_answers_are_shared_only_within_a_scope(keeps, first, second, expected):
-    matches, prompt = Matches(100, keeps), list(range(30))
+def test_answers_are_shared_only_within_a_scope(first, second, expected):
+    matches, prompt = Matches(100), list(range(30))
     answer(matches, prompt, [70, 71, 72], first)
     answer(matches, prompt[::-1], [80, 81], first)
     assert recalled(matches, prompt, second) == expected
@@ -166,7 +161,7 @@ def test_answers_are_shared_only_within_a_scope(keeps, first, second, expected):
 
 def test_the_oldest_answers_make_room(monkeypatch):
     monkeypatch.setattr("vllm_ssd.policy.matches.ANSWER_TOKENS", 1 << 14)
-    matches, texts = Matches(10**6, True), np.arange(9 * 3020).reshape(9, -1).tolist()
+    matches, texts = Matches(10**6), np.arange(9 * 3020).reshape(9, -1).tolist()
     for index, text in enumerate(texts):
         answer(matches, text[:20], text[20:], bytes([1 + index % 2]))
     for index, text in enumerate(texts):

@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Meta
 
 METHOD = "ssd"
-STREAM_WAIT = "VLLM_SSD_STREAM_WAIT"  # It is accepted, and has no effect.
 AUTO_BUDGET, MAX_BUDGET = 32, 256
 # Under "ratio", a draft token is drawn from the likeliest this many.
 RATIO_SUPPORT = 64
@@ -80,6 +79,7 @@ class Options:
         "auto", "'auto' or a number from 0 to 1", _FRACTION
     )
     staged: bool = _option(True, "true or false", bool)
+    share_answers: bool = _option(False, "true or false", bool)
     overlap: bool | Literal["auto"] = _option("auto", "'auto', true or false", bool)
     borrow_cores: bool = _option(True, "true or false", bool)
     accept_top_k: int = _option(

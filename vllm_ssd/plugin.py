@@ -13,14 +13,14 @@ from vllm_ssd import portable, trace
 from vllm_ssd.compat.check import SUPPORTED_VLLM
 from vllm_ssd.compat.config_keys import before_validation
 from vllm_ssd.link.address import KEY, KEY_FILE
-from vllm_ssd.options import METHOD, STREAM_WAIT, refuse_stray_options
+from vllm_ssd.options import METHOD, refuse_stray_options
 
 
 def register() -> None:
     from vllm import envs
 
     # vLLM warns of any variable with its prefix that it does not know.
-    ours = {portable.SWITCH, trace.SWITCH, STREAM_WAIT, KEY, KEY_FILE}
+    ours = {portable.SWITCH, trace.SWITCH, KEY, KEY_FILE}
     for name in ours & os.environ.keys():
         envs.environment_variables.setdefault(name, lambda: None)
     try:

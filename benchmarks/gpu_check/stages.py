@@ -32,7 +32,7 @@ def drafter_pass() -> Figures:
     args |= {"compilation_config": {"cudagraph_mode": "NONE"}}
     if setting.ON_GPU:
         args |= {"gpu_memory_utilization": 0.1, "attention_backend": draft_backend(0)}
-    load = Load(args, {}, 1, K, 1 << 30, setting.VOCAB, False, False)
+    load = Load(args, {}, 1, K, 1 << 30, setting.VOCAB, False)
     model = DraftModel(load, DraftEngine(load))
     assert model.mixes_rows
     model.table.put(0, 0, list(range(1, CONTEXT // setting.PAGE + 2)))

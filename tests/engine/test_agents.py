@@ -7,7 +7,6 @@ import json
 from itertools import count
 
 import pytest
-from support import pace
 from support.engines import Engine, generate, speculator_of, ssd, tokens_of, wait_for
 from support.models import random_prompts
 from vllm.sampling_params import StructuredOutputsParams
@@ -43,7 +42,6 @@ def engine(tiny):
     with Engine(
         tiny("qwen3"),
         ssd(tiny("qwen3"), K),
-        {pace.KEEP_ANSWERS: "1"},
         async_scheduling=True,
         per_request_spec_decode_metrics="summary",
         **ARGS,

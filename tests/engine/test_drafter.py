@@ -11,7 +11,7 @@ from support.engines import REAL_CLOCK, Host, wait_for
 from support.models import VOCAB
 
 from vllm_ssd.drafter.draws import SHARPNESS
-from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling
+from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.proposer import Verified
 from vllm_ssd.link.request import Request
 
@@ -42,7 +42,8 @@ class Text:
     def __init__(self, bench, loaded, slot, tokens, sampling=None):
         self.loaded, self.slot, self.tokens = loaded, slot, tokens
         self.sampling, self.draft = sampling or Sampling(0.0, 0), []
-        bench.proposer.add(slot, Request(list(tokens), self.sampling))
+        scope = Scope(cached_tokens=len(tokens))
+        bench.proposer.add(slot, Request(list(tokens), self.sampling, scope))
 
     def verify(self, rng, accepted=None):
         scheduled = len(self.draft)

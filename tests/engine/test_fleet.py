@@ -36,6 +36,7 @@ from vllm_ssd.link.messages import (
     Ready,
     Remove,
     Sampling,
+    Scope,
     Step,
 )
 from vllm_ssd.policy.terms import WAITING, Terms
@@ -213,7 +214,7 @@ def a_visit(rng):
     )
     sampling, terms = Sampling(1.0, 3, 20, 0.9, 0.01), Terms(0.0, 1.0, 0.1, True, 0.5)
     return [
-        Add(0, [4, 5, 6, 7], sampling, b"scope", 1.0, given, K),
+        Add(0, [4, 5, 6, 7], sampling, Scope(b"scope", 3, True), 1.0, given, K),
         Add(1, [8], Sampling()),
         Step([Progress(n, [7, 8], 3, WAITING, 1.0, 0.1) for n in (0, 1)], K, terms),
         Step([Progress(0, [9], 3, 2, 0.3, 0.1, bytes(16))], K, terms),

@@ -6,7 +6,6 @@ from support.engines import Engine, generate, speculator_of, ssd, tokens_of
 from support.models import random_prompts
 from support.no_reads import HostRead, no_host_reads
 
-from vllm_ssd.options import STREAM_WAIT
 
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = {"temperature": 1, "seed": 2, "max_tokens": 80}
@@ -79,8 +78,8 @@ def watched_steps(llm):
 def test_a_step_reads_once_and_at_width_0_not_at_all(tiny):
     with Engine(tiny("qwen3")) as plain:
         expected = plain.tokens(PROMPTS, PARAMS)
-    spec, env = ssd(tiny("qwen3")), {STREAM_WAIT: "1"}
-    with Engine(tiny("qwen3"), spec, env, async_scheduling=True) as engine:
+    spec = ssd(tiny("qwen3"))
+    with Engine(tiny("qwen3"), spec, async_scheduling=True) as engine:
         tokens, steps = engine.run(watched_steps)
         stats = engine.stats()
     assert tokens == expected

@@ -24,7 +24,7 @@ class Loaded:
         args = {"model": path, "dtype": "float32", "enforce_eager": True}
         args |= {"max_model_len": MAX_LEN, "gpu_memory_utilization": 0.1}
         args |= {"max_num_batched_tokens": 40, "max_num_seqs": 40}
-        self.load = Load(args, {}, SLOTS, K, 1 << 26, VOCAB, False, True)
+        self.load = Load(args, {}, SLOTS, K, 1 << 26, VOCAB, False)
         self.load.tokenizer = {"tokenizer_name": path}
         self.load.grammar_switches = {"disable_any_whitespace": False}
         self.engine = DraftEngine(self.load)

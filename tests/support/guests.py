@@ -21,12 +21,12 @@ from vllm_ssd.policy.rule import Setting
 from vllm_ssd.trace import Trace
 
 K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours"}
-HELLO = Hello(PROTOCOL, TRAITS, K, VOCAB, True)
+HELLO = Hello(PROTOCOL, TRAITS, K, VOCAB)
 
 
 def shared_load(address="", key=None, clients=3, requests=2):
     guests = Invitation(address, key, clients, requests, TRAITS)
-    return Load({}, {}, clients * requests, K, 0, VOCAB, False, True, guests=guests)
+    return Load({}, {}, clients * requests, K, 0, VOCAB, False, guests=guests)
 
 
 class Shared:

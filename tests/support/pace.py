@@ -6,9 +6,6 @@ verification here lasts until the drafter rests or has made a dozen passes. The 
 told that it took ten seconds whatever its rows, and that a pass takes milliseconds. So
 the rule's choices do not depend on the machine. Only times are changed.
 
-Tests send the same prompts again and again. Replays of earlier answers would hide a
-broken drafter, so they are forgotten unless they are a test's subject.
-
 This is a vLLM plugin, named in `plugin/`, so that it reaches every process.
 """
 
@@ -22,7 +19,6 @@ SWITCH = "SSD_TEST_PACE"
 KEEP_DEADLINE = "SSD_TEST_KEEP_DEADLINE"
 FLAT_ROWS = "SSD_TEST_FLAT_ROWS"  # Past this many, a step's time grows with its rows.
 PASSES = "SSD_TEST_PASSES"  # The most that a step lasts for.
-KEEP_ANSWERS = "SSD_TEST_KEEP_ANSWERS"
 STEP_SECONDS = 10.0
 _ROW_SECONDS, _PASS_ROWS = 0.001, 4  # A pass takes as long as this many more rows.
 _PATIENCE = 60.0
@@ -32,15 +28,6 @@ def register():
     if os.environ.get(SWITCH) == "1":
         _slow_the_target()
         _tell_the_rule()
-        if KEEP_ANSWERS not in os.environ:
-            _forget_answers()
-
-
-def _forget_answers():
-    from vllm_ssd.policy.matches import Matches
-
-    start = Matches.start
-    Matches.start = lambda self, text, tokens, scope=b"": start(self, text, tokens)
 
 
 def _slow_the_target():

@@ -94,7 +94,7 @@ class Simulation(Pair):
             clock = SimpleNamespace(monotonic=lambda at=name: float(getattr(self, at)))
             patch.setattr(module, "time", clock)
         on_cpu = machine.knee < 100
-        load = Load({}, options | {"timeout_ms": 1e6}, SLOTS, width, 0, VOCAB, 0, False)
+        load = Load({}, options | {"timeout_ms": 1e6}, SLOTS, width, 0, VOCAB, False)
         guess = 12 if on_cpu else 192
         overlap = options.get("overlap", True)
         share = 0.5 if 0 < machine.share < 1 else machine.share  # That too is a guess.

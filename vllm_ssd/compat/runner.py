@@ -52,6 +52,7 @@ require(
 require(GPUModelRunner, "sample_tokens", "speculator")
 require(AsyncOutput, "model_runner_output")
 require(NewRequestData, "req_id", "sampling_params", "prefill_token_ids")
+require(NewRequestData, "num_computed_tokens")
 require(DraftLogitsCache, "values")
 
 

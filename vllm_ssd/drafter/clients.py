@@ -21,7 +21,6 @@ class Client:
     index: int
     width: int
     terms: Terms
-    reuses: bool = True  # Whether its requests may share prefixes and answers.
     seen: int = 0  # Its messages.
     rounds: int = 0  # Its steps with an outcome, since it was last told of them.
 

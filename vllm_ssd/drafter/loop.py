@@ -48,13 +48,12 @@ class Drafter:
     def __init__(self, load: Load, model: "DraftModel", listener: Listener) -> None:
         self._model, self._listener = model, listener
         options, trees = Options.parse(load.options), load.num_slots
-        self.grower = Grower(model.limits, options, load.reuse_prefixes)
+        self.grower = Grower(model.limits, options)
         self._constraints = Constrainer(load, self.grower.forest)
         self.roster = Roster(
             model.table,
             model.num_blocks,
             model.limits.max_len,
-            load.reuse_prefixes,
             self.grower.forest.clear,
         )
         most = 1 + (load.guests.clients if load.guests else 0)
@@ -136,7 +135,7 @@ class Drafter:
                     self._do_chore(message)
                     self._listener.send(name, Done())
                 case Hello():
-                    client.width, client.reuses = message.width, message.reuse_prefixes
+                    client.width = message.width
                 case Leave():
                     for one in [one for one in self.roster if one.name[0] == name]:
                         self._remove(one.name)
@@ -177,12 +176,12 @@ class Drafter:
             self._model.engine.wake()
 
     def _add(self, client: Client, message: Add) -> None:
-        tree = self.roster.add(client.name, message, client.reuses).tree
+        tree = self.roster.add(client.name, message).tree
         self.clients.of_tree[tree] = client.index
         self._replies.numbers[tree] = message.request
         self._samplers.set(tree, message.sampling)
         self._constraints.add(tree, message.tokens, message.constraints, client.index)
-        self.grower.plant(tree, message.tokens, message.scope * client.reuses)
+        self.grower.plant(tree, message.tokens, message.scope.of_answers)
         self.grower.aim(tree, 0, min(client.width, message.cap), message.gain)
 
     def _remove(self, name: tuple[bytes, int]) -> None:

@@ -25,7 +25,7 @@ class Request:
     tokens: list[int]
     scope: bytes
     cap: int
-    reuses: bool  # Whether it takes and offers cached prefixes.
+    reusable: int  # The most tokens whose KV it may take from the cache.
     admitted: bool = False
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # Of its first full blocks.
@@ -39,11 +39,10 @@ class Roster:
         table: BlockTable,
         num_blocks: int,
         max_len: int,
-        reuse_prefixes: bool,
         on_shed: Callable[[int], None],
     ) -> None:
         self.pool, self.table, trees = BlockPool(num_blocks), table, len(table.blocks)
-        self._max_len, self._reuse, self._on_shed = max_len, reuse_prefixes, on_shed
+        self._max_len, self._on_shed = max_len, on_shed
         self._requests: dict[Name, Request] = {}  # Oldest first.
         self.by_tree: dict[int, Request] = {}
         self._held = Counter[bytes]()  # Blocks, by client.
@@ -57,10 +56,12 @@ class Roster:
     def __getitem__(self, name: Name) -> Request:
         return self._requests[name]
 
-    def add(self, client: bytes, message: Add, reuses: bool) -> Request:
+    def add(self, client: bytes, message: Add) -> Request:
         name, tree = (client, message.request), self._unused.pop()
-        given = message.tokens, message.scope, message.cap, reuses and self._reuse
-        request = Request(name, tree, *given)
+        scope = message.scope
+        request = Request(
+            name, tree, message.tokens, scope.digest, message.cap, scope.cached_tokens
+        )
         self._requests[name] = self.by_tree[tree] = request
         self.backlog[tree] = NEVER
         return request
@@ -116,8 +117,7 @@ class Roster:
         self.cached[tree] += count
         self.backlog[tree] -= count
         request = self.by_tree[tree]
-        full = self.cached[tree] // BLOCK_SIZE if request.reuses else 0
-        for index in range(len(request.hashes), full):
+        for index in range(len(request.hashes), self.cached[tree] // BLOCK_SIZE):
             request.hashes.append(self._next_hash(request))
             self.pool.offer(request.blocks[index], request.hashes[-1])
 
@@ -150,11 +150,12 @@ class Roster:
         self.pool.release(reversed(request.blocks))  # A prefix outlives its tail.
         self._held -= Counter({request.name[0]: len(request.blocks)})
         request.blocks, request.hashes, request.admitted = [], [], False
+        request.reusable = max(request.reusable, int(self.cached[request.tree]))
         self.cached[request.tree], self.backlog[request.tree] = 0, NEVER
         self._on_shed(request.tree)
 
     def _share_prefix(self, request: Request) -> None:
-        for _ in range((len(request.tokens) - 1) // BLOCK_SIZE * request.reuses):
+        for _ in range(min(len(request.tokens) - 1, request.reusable) // BLOCK_SIZE):
             digest = self._next_hash(request)
             if (block := self.pool.share(digest)) is None:
                 return

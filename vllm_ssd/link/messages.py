@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from vllm_ssd.options import RATIO_SUPPORT
 from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
 
-PROTOCOL = 2  # Raise it with any change to these messages, but keep `Hello` readable.
+PROTOCOL = 3  # Raise it with any change to these messages, but keep `Hello` readable.
 # A node is known by its key, and so are its children: see `policy/keys.py`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
@@ -48,7 +48,6 @@ class Hello(Message):
     traits: dict[str, str] = {}  # What must be the same on both sides, by name.
     width: int = 0  # K
     vocab_size: int = 0
-    reuse_prefixes: bool = False
 
 
 class Beat(Message):
@@ -75,7 +74,6 @@ class Load(Message):
     max_kv_bytes: int | None  # None on a GPU of its own, which it may fill.
     vocab_size: int  # The target's.
     use_fp64_gumbel: bool
-    reuse_prefixes: bool
     # The target's cores, and its threads, which a pass may use while the target waits.
     lent_cores: tuple[int, ...] = ()
     lent_threads: int = 0
@@ -125,11 +123,26 @@ class Constraints(Struct, frozen=True):
         return bool(counts or self.bias or self.bad_words or self.min_tokens)
 
 
+class Scope(Struct, frozen=True):
+    """What a request may take from other requests, whose text its speed would reveal."""
+
+    digest: bytes = b""  # Requests share nothing unless this is the same.
+    # The tokens that vLLM's prefix cache served. The drafter's cache serves no more,
+    # although it has smaller blocks and may hold other engines' prompts.
+    cached_tokens: int = 0
+    shares_answers: bool = False
+
+    @property
+    def of_answers(self) -> bytes:
+        """The scope for `Matches`, in which an empty one shares nothing."""
+        return self.digest if self.shares_answers else b""
+
+
 class Add(Message):
     request: int
     tokens: list[int]
     sampling: Sampling
-    scope: bytes = b""  # Requests share prefixes and answers only if this is the same.
+    scope: Scope = Scope()
     gain: float = 1.0
     constraints: Constraints | None = None
     cap: int = NEVER  # The most draft tokens that it wants in a step.

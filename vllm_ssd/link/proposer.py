@@ -77,7 +77,7 @@ class Proposer:
     def add(self, slot: int, request: Request) -> None:
         self.remove(slot)
         self.requests[slot] = request
-        self._matches.start(slot, request.tokens, request.scope)
+        self._matches.start(slot, request.tokens, request.scope.of_answers)
         self.rule.arrive()
         is_deferred = not request.started and self.rule.defers(len(request.tokens))
         reads_now = self._uses_drafter(self._width) and not is_deferred

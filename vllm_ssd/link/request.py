@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vllm_ssd.link.messages import Constraints, Sampling
+from vllm_ssd.link.messages import Constraints, Sampling, Scope
 from vllm_ssd.policy.drafts import ROW, TreeCopy
 
 
@@ -12,7 +12,7 @@ from vllm_ssd.policy.drafts import ROW, TreeCopy
 class Request:
     tokens: list[int]
     sampling: Sampling
-    scope: bytes = b""
+    scope: Scope = field(default_factory=Scope)
     started: bool = False  # Its first token is out, perhaps before a preemption.
     branches: bool = False  # The target can verify a tree for it, and not just a chain.
     constraints: Constraints | None = None

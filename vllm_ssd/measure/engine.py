@@ -34,7 +34,7 @@ class TimedEngine:
         self._config = self._llm.llm_engine.vllm_config
         self._is_ssd = bool(spec and spec.get("method") == METHOD)
         self._ids = count()
-        self._repeats: dict[tuple[int, ...], Iterator[int]] = defaultdict(count)
+        self._sent: set[tuple[int, ...]] = set()  # Since the prefix cache was empty.
         self.sampling: dict[str, Any] = {}  # Further parameters of every request.
         self._workers: list[psutil.Process] = []
         if current_platform.is_cpu():
@@ -83,6 +83,7 @@ class TimedEngine:
         engine, waiting = self._llm.llm_engine, list(prompts.items())[::-1]
         running: dict[str, tuple[float, Answer]] = {}
         grown: Any = Counter()
+        self._forget_if_repeated(set(map(tuple, prompts.values())))
         before, cpu_seconds = self._counters(), self._cpu_seconds()
         began = stepped = time.perf_counter()
         while waiting or running:
@@ -97,9 +98,7 @@ class TimedEngine:
                     **self.sampling,
                 )
                 running[name] = time.perf_counter(), Answer(seed, [], [])
-                # If the user turns prefix caching on, no repeat may replay another.
-                salt = str(next(self._repeats[tuple(tokens)]))
-                prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
+                prompt = {"prompt_token_ids": tokens}
                 (request,) = engine.renderer.render_cmpl([prompt])
                 engine.add_request(name, request, params)
             decoding = all(answer.tokens for _, answer in running.values())
@@ -119,6 +118,13 @@ class TimedEngine:
         grown.update(self._counters())
         grown.subtract(before)
         yield grown
+
+    def _forget_if_repeated(self, prompts: set[tuple[int, ...]]) -> None:
+        """With prefix caching or `share_answers`, a repeat would replay the first."""
+        if prompts & self._sent:
+            self._llm.reset_prefix_cache()
+            self._sent.clear()
+        self._sent |= prompts
 
     def _cpu_seconds(self) -> float:
         """Of a CPU target: this process and vLLM's workers, but not our drafter."""

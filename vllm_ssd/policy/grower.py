@@ -32,16 +32,14 @@ class Limits(NamedTuple):
 
 
 class Grower:
-    def __init__(
-        self, limits: Limits, options: Options, keeps_answers: bool = False
-    ) -> None:
+    def __init__(self, limits: Limits, options: Options) -> None:
         self._limits, self._options = limits, options
         self.terms = Terms(overlap=options.overlap is not False)
         self._by_shares = options.fan_out != "best_first"
         trees, depth = limits.trees, tree_depth(limits.width)
         children = children_listed(limits, options)
         self.forest = Forest(trees, limits.nodes, depth, children)
-        self._matches = Matches(limits.vocab_size, keeps_answers)
+        self._matches = Matches(limits.vocab_size)
         self._chances = Chances(trees)
         self._shares = Shares(uniform=options.fan_out == "uniform")
         shape = self.forest.children.shape

@@ -51,10 +51,10 @@ class _Text(_Ring):
 
 
 class Matches:
-    def __init__(self, vocab_size: int, keeps_answers: bool = False) -> None:
-        self._vocab_size, self._keeps_answers = vocab_size, keeps_answers
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
         self._texts: dict[int, _Text] = {}
-        self._answers = ring = _Ring(ANSWER_TOKENS if keeps_answers else 1)
+        self._answers = ring = _Ring(ANSWER_TOKENS)
         self._scopes = np.zeros(len(ring.tokens), np.int64)  # Each token's.
         self._shared = ring.tokens, ring.latest, self._scopes
         self._counts = np.zeros((2, TAIL + 1))  # Right, then tried, by match length.
@@ -65,7 +65,7 @@ class Matches:
 
     def start(self, text: int, tokens: list[int], scope: bytes = b"") -> None:
         """Texts see each other's answers only if they have a scope, and the same."""
-        number = int.from_bytes(scope[:8], signed=True) * self._keeps_answers
+        number = int.from_bytes(scope[:8], signed=True)
         known = np.array(tokens, np.int64)
         known[known >= self._vocab_size] = -1  # A prompt may hold placeholders.
         self._texts[text] = _Text(known.astype(np.int32), number, len(tokens))

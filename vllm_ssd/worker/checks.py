@@ -13,7 +13,7 @@ from vllm_ssd.compat.config import (
     is_draft_head,
 )
 from vllm_ssd.link.address import key_for
-from vllm_ssd.options import STREAM_WAIT, Options
+from vllm_ssd.options import Options
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
@@ -65,8 +65,6 @@ def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
         )
     for address in options.addresses:
         key_for(address)
-    if os.environ.get(STREAM_WAIT):
-        logger.info("%s has no effect: the look-up is always on the host.", STREAM_WAIT)
     if options.accept_top_k > 1:
         logger.warning(
             "SSD is lossy with accept_top_k=%d: the output is not the target model's, "

@@ -60,7 +60,6 @@ class SharedDrafters:
             traits_of(config, options) if where.addresses else {},
             config.num_speculative_tokens,
             vocab_size,
-            bool(config.cache_config.enable_prefix_caching),
         )
         self._dialers = [
             Dialer(address, key_for(address), hello, address)

@@ -97,7 +97,6 @@ def load_message(config: VllmConfig, options: Options, placement: Placement) -> 
         max_kv_bytes=max_kv_bytes,
         vocab_size=target.get_vocab_size(),
         use_fp64_gumbel=target.use_fp64_gumbel,
-        reuse_prefixes=bool(config.cache_config.enable_prefix_caching),
         lent_cores=placement.target_cores * placement.borrows(options),
         lent_threads=placement.target_threads * placement.borrows(options),
         tokenizer={

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 
 from vllm_ssd.compat.grammars import grammar_of
 from vllm_ssd.compat.runner import NewRequestData, RequestState
-from vllm_ssd.link.messages import Constraints, Grammar, Sampling
+from vllm_ssd.link.messages import Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.request import Request
 from vllm_ssd.options import METHOD
 
@@ -33,7 +33,8 @@ def request_of(
     )
     prompt_len = int(states.prompt_len.np[slot])
     # Our scheduler stamps these two, and vLLM's warm-up requests have neither.
-    scope, after = getattr(new, "ssd_scope", b""), getattr(new, "ssd_grammar_after", [])
+    scope = getattr(new, "ssd_scope", Scope())
+    after = getattr(new, "ssd_grammar_after", [])
     return Request(
         tokens,
         sampling,

@@ -16,6 +16,8 @@ from vllm_ssd.compat.scheduler import (
     tokens_before_grammar,
     vllms_scheduler,
 )
+from vllm_ssd.link.messages import Scope
+from vllm_ssd.options import Options
 from vllm_ssd.policy.width import Wish
 from vllm_ssd.worker.tree_masks import MasksTrees
 
@@ -58,14 +60,16 @@ class StampsRequests:
     vllm_config: VllmConfig
     _epoch = ""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        given = self.vllm_config.speculative_config.speculator_options
+        self._share_answers = Options.parse(given).share_answers
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:
             request = self.requests[new.req_id]
-            adapter = request.lora_request and request.lora_request.lora_name
-            model = self.vllm_config.model_config.model
-            scope = model, self._epoch, request.cache_salt, adapter
-            new.ssd_scope = hashlib.blake2b(ascii(scope).encode()).digest()
+            new.ssd_scope = self._scope_of(request, new.num_computed_tokens)
             # A preempted request is followed from its prompt on, as it was at first.
             if not request.num_output_tokens:
                 request.ssd_grammar_after = tokens_before_grammar(self, request)
@@ -76,6 +80,17 @@ class StampsRequests:
         # A count would come round to another engine's, which may share the drafter.
         self._epoch = secrets.token_hex()
         return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
+
+    def _scope_of(self, request: Any, cached_tokens: int) -> Scope:
+        config = self.vllm_config
+        adapter = request.lora_request and request.lora_request.lora_name
+        salt = request.cache_salt or None  # To vLLM, an empty salt is no salt.
+        parts = config.model_config.model, self._epoch, salt, adapter
+        digest = hashlib.blake2b(ascii(parts).encode()).digest()
+        # Matches would reveal a stranger's answer token by token, through the sizes of
+        # streamed chunks. Requests that have one salt already trust each other.
+        is_trusted = bool(salt and config.cache_config.enable_prefix_caching)
+        return Scope(digest, cached_tokens, is_trusted or self._share_answers)
 
 
 class CountsDrafts:

@@ -77,8 +77,7 @@ class SSDSpeculator(BaseSpeculator):
         self._close = weakref.finalize(self, self._drafter.close)
         self._trace, self._verifying = Trace("target"), False
         setting = launch.rule_setting(vllm_config, options, where)
-        reuses = bool(vllm_config.cache_config.enable_prefix_caching)
-        matches = Matches(vllm_config.model_config.get_vocab_size(), reuses)
+        matches = Matches(vllm_config.model_config.get_vocab_size())
         stages = vllm_config.parallel_config.pipeline_parallel_size
         proposer = Proposer(
             self._client, options, setting, matches, self._trace, stages
