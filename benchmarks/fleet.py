@@ -22,6 +22,7 @@ import serving
 from network import seconds_until
 
 from vllm_ssd import cli
+from vllm_ssd.link.address import key_for
 from vllm_ssd.link.dialer import Dialer
 from vllm_ssd.link.fleet import Fleet
 from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
@@ -42,10 +43,10 @@ Text = tuple[list[int], list[int]]  # A prompt, and the target's answer.
 
 
 class Client:
-    def __init__(self, address: str, vocab_size: int, text: Text) -> None:
-        hello = Hello(PROTOCOL, {}, _K, vocab_size)
+    def __init__(self, address: str, hello: Hello, text: Text) -> None:
+        vocab_size = hello.vocab_size
         self.dialer, (prompt, self._answer) = (
-            Dialer(address, None, hello, address),
+            Dialer(address, key_for(address), hello, address),
             text,
         )
         self._link = link = Fleet([self.dialer], vocab_size, False)
@@ -80,6 +81,17 @@ class Client:
         self.proposer.remove(0)
         tokens = len(self._answer) - len(rest)
         return asdict(self._link.counters) | {"tokens": tokens, "played": rounds}
+
+
+def hello_of(model: str, draft: str) -> Hello:
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_ssd.worker.traits import traits_of
+
+    spec = {"method": "ssd", "model": draft}
+    config = EngineArgs(model, speculative_config=spec).create_engine_config()
+    vocab_size = config.model_config.get_vocab_size()
+    return Hello(PROTOCOL, traits_of(config, Options()), _K, vocab_size)
 
 
 def answers(args: Any, log: Path) -> list[Text]:
@@ -151,9 +163,7 @@ def main() -> None:
     command = ["taskset", "-c", str(last), serving.program("vllm-ssd"), "drafter"]
     command += [args.draft, f"--listen={address}", f"--http-port={http_port}"]
     command += ["--engine-args", json.dumps({"max_model_len": 1024})]
-    from transformers import AutoConfig
-
-    vocab_size, results = AutoConfig.from_pretrained(args.model).vocab_size, {}
+    hello, results = hello_of(args.model, args.draft), {}
     with serving.running(command, log):
         os.sched_setaffinity(0, others or [last])
         seconds_until(lambda: httpx.get(f"{url}/health").is_success)
@@ -166,7 +176,7 @@ def main() -> None:
             # Small fleets take turns, so that each size sees about the same texts.
             for first in range(0, max(count, len(texts) // 2), count):
                 group = [texts[2 * (first + n) % len(texts)] for n in range(count)]
-                clients = [Client(address, vocab_size, text) for text in group]
+                clients = [Client(address, hello, text) for text in group]
                 found.update(measure(clients, url, args.step_ms / 1000))
             results[count], rounds = found, found["played"]
             model, busy = found["model_seconds"], found["busy_seconds"]

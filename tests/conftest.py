@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -11,6 +12,9 @@ if os.environ.get(portable.SWITCH) == "1" or not portable._has_gpu():
 os.environ.update(VLLM_NO_USAGE_STATS="1", TOKENIZERS_PARALLELISM="false")
 # Tests run several engines on the same cores, where spinning threads starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shared drafter's key is made here, and not in the user's home.
+_CONFIG_HOME = tempfile.TemporaryDirectory()
+os.environ["XDG_CONFIG_HOME"] = _CONFIG_HOME.name
 
 
 # Every drafter takes the last cores that it may use, so each worker gets its own.

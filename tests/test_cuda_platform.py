@@ -245,7 +245,7 @@ def standalone_drafter(model):
 
     given = {"speculative_config": {}, "engine_args": {}, "model": model}
     args = Namespace(max_clients=8, max_requests=4, **given)
-    return stand_in_cuda._drafter(load_of(args, "tcp://127.0.0.1:7700", None))
+    return stand_in_cuda._drafter(load_of(args, "tcp://127.0.0.1:7700", "k" * 32))
 
 
 def test_a_standalone_drafter_fills_its_gpu(host, models):

@@ -1,7 +1,6 @@
 """The link to shared drafters, over real sockets."""
 
 import random
-import re
 import time
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -9,36 +8,37 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import zmq
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 from support.engines import wait_for
 from support.fuzz import spoilt
-from support.guests import HELLO, MAX_LEN, K, Shared, Worker
+from support.guests import HELLO, MAX_LEN, SECRET, K, Shared, Worker
 from support.server import free_port
 from support.simulation import VOCAB
 
 from vllm_ssd.drafter import door
 from vllm_ssd.link import curve, dialer
-from vllm_ssd.link.address import KEY, KEY_FILE, key_for
 from vllm_ssd.link.channel import Channel, GuestChannel, Listener
-from vllm_ssd.link.limits import MESSAGE_BYTES
+from vllm_ssd.link.limits import FRAME_BYTES, MESSAGE_BYTES
 from vllm_ssd.link.messages import (
     NAME,
     NODE,
     Add,
+    Beat,
     Constraints,
     Done,
     Failed,
+    Part,
     Plan,
     Read,
     Ready,
     Reload,
     Room,
     Sampling,
+    Scope,
     Sleep,
 )
 from vllm_ssd.link.supervisor import Connection
-
-SECRET = "0123456789abcdef" * 2
 
 
 @pytest.fixture
@@ -114,8 +114,9 @@ def test_a_client_that_has_gone_is_freed(keep, monkeypatch, says_goodbye):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 2"),
+        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 3"),
         ({"traits": {"tokenizer": "x"}}, "tokenizer is x, but the drafter's is ours"),
+        ({"traits": {}}, "verify is absent, but the drafter's is coupled"),
         ({"width": K + 1}, "num_speculative_tokens is 5, but the drafter allows 4"),
         ({"vocab_size": VOCAB + 1}, "vocabulary size is 1000001"),
     ],
@@ -143,7 +144,7 @@ def test_an_engine_keeps_within_the_limits(keep, warnings):
 
 
 def greeted(keep, address):
-    channel = GuestChannel(address, None)
+    channel = GuestChannel(address, SECRET)
     keep(SimpleNamespace(close=channel.hang_up))
     assert channel.event(30) == zmq.Event.HANDSHAKE_SUCCEEDED
     channel.send(HELLO)
@@ -157,6 +158,8 @@ def greeted(keep, address):
         ([Add(n, [1], Sampling(), gain=0) for n in range(3)], "may have 2 requests"),
         ([Add(0, [1] * (MAX_LEN + 1), Sampling())], "from 1 to 500 tokens"),
         ([Add(0, [1], Sampling(), constraints=Constraints(1, stops=[-1]))], "range"),
+        ([Add(0, [1], Sampling(), Scope(bytes(MESSAGE_BYTES)))], "longer than 8 MiB"),
+        ([Part(encode(Part(b"", True)), True)], "Part is out of place"),
         ([Sleep()], "Sleep is out of place"),
         ([Reload("other")], "Reload is out of place"),
     ],
@@ -173,19 +176,34 @@ def test_what_is_past_a_limit_is_refused(keep, messages, words):
     wait_for(lambda: not len(shared.drafter.clients), 30)
 
 
-def test_a_message_that_is_too_large_ends_the_connection(keep):
-    channel = greeted(keep, keep(Shared()).address)
-    channel.send(Add(0, [1], Sampling(), scope=bytes(MESSAGE_BYTES)))
+@pytest.mark.parametrize("size", [FRAME_BYTES - 300, FRAME_BYTES, 7 << 20])
+def test_a_message_may_be_longer_than_a_frame(keep, size):
+    shared, digest = keep(Shared()), random.Random(0).randbytes(size)
+    channel = greeted(keep, shared.address)
+    channel.send(Add(0, [1, 2], Sampling(), Scope(digest)))
+    (request,) = wait_for(lambda: list(shared.drafter.roster), 30)
+    assert request.scope == digest
+    plans = wait_for(lambda: [m for m in channel.receive(1) if type(m) is Plan], 30)
+    assert max(plan.seen for plan in plans) <= channel.sent == 2
+
+
+def test_a_key_holder_that_sends_extra_frames_is_dropped(keep):
+    shared = keep(Shared())
+    channel = greeted(keep, shared.address)
+    channel._socket.send_multipart([encode(Beat())] * 2)
+    wait_for(lambda: shared.door.refusals["message"] and not shared.door.guests, 30)
+    channel = greeted(keep, shared.address)
+    channel._socket.send_multipart([bytes(7 << 20)] * 60, copy=False)
     assert channel.event(30) == zmq.Event.DISCONNECTED
 
 
-@pytest.mark.parametrize("key", [None, SECRET[::-1], "only the drafter's public key"])
+@pytest.mark.parametrize("key", [SECRET[::-1], "only the drafter's public key"])
 def test_no_key_or_the_wrong_one_gets_nothing(keep, warnings, monkeypatch, key):
     shared = keep(Shared(key=SECRET))
     with closing(Worker(shared.address, key=SECRET).connected()) as worker:
         worker.add(0)
         assert worker.step() == [K]
-    if key and key.startswith("only"):
+    if key.startswith("only"):
         pair = curve._pair
         monkeypatch.setattr(
             curve,
@@ -195,42 +213,11 @@ def test_no_key_or_the_wrong_one_gets_nothing(keep, warnings, monkeypatch, key):
     wait_for(lambda: not shared.door.guests, 30)
     stranger = keep(Worker(shared.address, key=key))
     wait_for(lambda: warnings, 30)
-    assert warnings == ["it hung up, as it does unless both sides have the same key"]
+    (warning,) = warnings
+    assert (
+        "unless both sides have the same key" in warning and "VLLM_SSD_KEY" in warning
+    )
     assert not (stranger.dialers[0].connection or shared.door.guests)
-
-
-def test_only_loopback_goes_without_a_key(monkeypatch):
-    for host in ("127.0.0.1", "localhost", "[::1]"):
-        assert key_for(f"tcp://{host}:7700") is None
-    for host in ("0.0.0.0", "[::]", "drafter", "127.0.0.1.example"):
-        with pytest.raises(ValueError, match="needs a key"):
-            key_for(f"tcp://{host}:7700")
-    monkeypatch.setenv(KEY, f"{SECRET}\n")
-    assert key_for("tcp://0.0.0.0:7700") == SECRET
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (f"{SECRET}\n".encode(), None),
-        (f" {SECRET}\r\n\r\n".encode("utf-8-sig"), None),
-        (SECRET.encode("utf-16"), "UTF-8"),
-        (b"", "32 to 1024"),
-        (SECRET[:20].encode(), "32 to 1024"),
-        (f"{SECRET}\n{SECRET}".encode(), "one line"),
-        (None, "cannot be read: No such file"),
-    ],
-)
-def test_a_key_file(tmp_path, monkeypatch, content, words):
-    monkeypatch.setenv(KEY_FILE, str(path := tmp_path / SECRET))
-    if content is not None:
-        path.write_bytes(content)
-    if not words:
-        assert key_for("tcp://drafter:7700") == SECRET
-        return
-    with pytest.raises(ValueError, match=re.escape(words)) as error:
-        key_for("tcp://drafter:7700")
-    assert SECRET[:20] not in str(error.value)
 
 
 def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):

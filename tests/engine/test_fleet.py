@@ -21,7 +21,7 @@ from support.models import VOCAB, random_prompts
 from support.server import free_port
 
 import vllm_ssd
-from vllm_ssd.link.address import KEY
+from vllm_ssd.link.address import key_for
 from vllm_ssd.link.channel import GuestChannel
 from vllm_ssd.link.messages import (
     PROTOCOL,
@@ -43,10 +43,10 @@ from vllm_ssd.policy.terms import WAITING, Terms
 
 pytestmark = pytest.mark.slow
 
-K, SECRET, OPTIONS = 4, "fedcba9876543210" * 2, {"budget": 8}
+K, OPTIONS = 4, {"budget": 8}
 PROMPTS = random_prompts(5, 20)
 PARAMS = {"temperature": 1, "seed": 3, "max_tokens": 120}
-ENV = {KEY: SECRET, pace.PASSES: "8"}
+ENV = {pace.PASSES: "8"}
 
 
 class Drafter:
@@ -59,11 +59,7 @@ class Drafter:
         command += [f"--listen={self.address}", f"--http-port={port}"]
         command += ["--engine-args", json.dumps(args)]
         command += ["--speculative-config", json.dumps(ssd(model, K, OPTIONS))]
-        env = os.environ | {
-            KEY: SECRET,
-            pace.SWITCH: "1",
-            "VLLM_LOGGING_LEVEL": "DEBUG",
-        }
+        env = os.environ | {pace.SWITCH: "1", "VLLM_LOGGING_LEVEL": "DEBUG"}
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 command, stdout=output, stderr=output, env=env
@@ -171,7 +167,7 @@ def traits_with(llm, draft):
 
 def greet(channel, traits=None):
     channel.sent = 0
-    channel.send(Hello(PROTOCOL, traits or {}, K, VOCAB, True))
+    channel.send(Hello(PROTOCOL, traits or channel.traits, K, VOCAB))
     answers = wait_for(
         lambda: [one for one in channel.receive(1) if type(one) in (Ready, Failed)], 60
     )
@@ -179,8 +175,10 @@ def greet(channel, traits=None):
 
 
 @pytest.fixture
-def channel(drafter, engines):
-    channel = GuestChannel(drafter.address, SECRET)
+def channel(tiny, drafter, engines):
+    traits = engines[0].run(traits_with, tiny("qwen3", 0.05))
+    channel = GuestChannel(drafter.address, key_for(drafter.address))
+    channel.traits = traits
     assert channel.event(30).name == "HANDSHAKE_SUCCEEDED"
     yield channel
     channel.hang_up()
@@ -269,4 +267,5 @@ def test_it_drains_on_sigterm_and_the_engines_serve_on(
     channel.send(Remove(0))
     assert drafter.process.wait(20) == 0
     assert engines[0].tokens(PROMPTS, PARAMS) == local[0]
-    assert SECRET not in drafter.log.read_text()
+    log = drafter.log.read_text()
+    assert key_for(drafter.address) not in log and "the same VLLM_SSD_KEY" in log

@@ -6,7 +6,6 @@ from support.engines import Engine, generate, speculator_of, ssd, tokens_of
 from support.models import random_prompts
 from support.no_reads import HostRead, no_host_reads
 
-
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = {"temperature": 1, "seed": 2, "max_tokens": 80}
 

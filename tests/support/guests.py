@@ -20,11 +20,12 @@ from vllm_ssd.policy.matches import Matches
 from vllm_ssd.policy.rule import Setting
 from vllm_ssd.trace import Trace
 
-K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours"}
+K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours", "verify": "coupled"}
+SECRET = "0123456789abcdef" * 2
 HELLO = Hello(PROTOCOL, TRAITS, K, VOCAB)
 
 
-def shared_load(address="", key=None, clients=3, requests=2):
+def shared_load(address="", key=SECRET, clients=3, requests=2):
     guests = Invitation(address, key, clients, requests, TRAITS)
     return Load({}, {}, clients * requests, K, 0, VOCAB, False, guests=guests)
 
@@ -59,7 +60,7 @@ class Shared:
 class Worker:
     """It waits for whole drafts, so that what it is served does not depend on time."""
 
-    def __init__(self, *addresses, key=None, hello=HELLO, dialers=None):
+    def __init__(self, *addresses, key=SECRET, hello=HELLO, dialers=None):
         self.dialers = dialers or [Dialer(one, key, hello, one) for one in addresses]
         self.client, self.seeds = Fleet(self.dialers, VOCAB, False), {}
         self.proposer = Proposer(

@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
         "--listen",
         default="tcp://127.0.0.1:7700",
         metavar="ADDRESS",
-        help="any but loopback needs a key (default: %(default)s)",
+        help="any but loopback needs VLLM_SSD_KEY (default: %(default)s)",
     )
     parser.add_argument(
         "--http-port",
@@ -68,12 +68,12 @@ def _run(args: argparse.Namespace) -> None:
         )
     if port == 65535 and not args.http_port:
         raise ValueError("There is no port after 65535. Give --http-port.")
-    drafter = Standalone(address, args.http_port or port + 1, args.drain_seconds)
+    drafter = Standalone(address, key, args.http_port or port + 1, args.drain_seconds)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     drafter.run(load_of(args, address, key))
 
 
-def load_of(args: argparse.Namespace, address: str, key: str | None) -> "Load":
+def load_of(args: argparse.Namespace, address: str, key: str) -> "Load":
     """What a worker would send, if its target were the draft itself."""
     from msgspec.structs import replace
     from vllm.engine.arg_utils import EngineArgs

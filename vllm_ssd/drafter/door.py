@@ -8,10 +8,11 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from vllm_ssd.link import limits
-from vllm_ssd.link.channel import Listener
+from vllm_ssd.link.channel import Listener, decode
 from vllm_ssd.link.messages import (
     PROTOCOL,
     Add,
@@ -22,22 +23,36 @@ from vllm_ssd.link.messages import (
     Leave,
     Load,
     Message,
+    Part,
     Ready,
     Remove,
     Room,
     Step,
+    ToDrafter,
 )
 
 logger = logging.getLogger("vllm.ssd")
 
 _SILENT_SECONDS = 5  # A guest beats twice a second.
 _LOG_SECONDS = 10  # A refused engine tries again several times a second.
+_DECODER = Decoder(ToDrafter)
 
 
 @dataclass
 class _Guest:
     heard_at: float
     lengths: dict[int, int] = field(default_factory=dict)  # By request.
+    parts: bytearray = field(default_factory=bytearray)
+
+    def join(self, part: Part) -> Message:
+        """The whole message once it is there. Until then a part counts as a beat."""
+        self.parts += part.data
+        if len(self.parts) > limits.MESSAGE_BYTES:
+            return Failed(f"it is longer than {limits.MESSAGE_BYTES >> 20} MiB")
+        if not part.is_last:
+            return Beat()
+        body, self.parts = self.parts, bytearray()
+        return decode(_DECODER, body)
 
 
 class Door:
@@ -63,6 +78,8 @@ class Door:
     def admit(self, heard: list[tuple[bytes, Message]]) -> list[tuple[bytes, Message]]:
         now, passed = time.monotonic(), []
         for name, message in heard:
+            if isinstance(message, Part) and name in self.guests:
+                message = self.guests[name].join(message)
             if name == self._owner:
                 passed.append((name, message))
             elif name not in self.guests:

@@ -1,10 +1,10 @@
 """A standalone drafter's `/health` and `/metrics`."""
 
-import socket
+import asyncio
 import threading
 from collections.abc import Callable, Iterator
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
+from contextlib import closing, suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -24,6 +24,8 @@ _TOTALS = {
     "model_seconds": "The part of that time that the model took.",
 }
 _CAUSES = ("mismatch", "full", "message", "silence")
+# This port has no key, so a peer gets little memory and little time.
+_HEAD_BYTES, _ANSWER_SECONDS = 8192, 5
 
 
 class Figures:
@@ -52,34 +54,34 @@ class Figures:
 def serve(host: str, port: int, state: Callable[[], str], figures: Any) -> None:
     """In a thread, until the process ends. Only the state "ok" is healthy."""
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 5
+    def page(path: bytes) -> tuple[HTTPStatus, str, bytes]:
+        if path == b"/metrics":
+            return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(figures)
+        if path != b"/health":
+            return HTTPStatus.NOT_FOUND, "text/plain", b"Try /health or /metrics."
+        word = state()
+        status = HTTPStatus.OK if word == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
+        return status, "text/plain", word.encode()
 
-        def do_GET(self) -> None:
-            path, kind = self.path.partition("?")[0], "text/plain"
-            if path == "/metrics":
-                status, body, kind = 200, generate_latest(figures), CONTENT_TYPE_LATEST
-            elif path == "/health":
-                body = state().encode()
-                status = 200 if body == b"ok" else 503
-            else:
-                status, body = 404, b"Try /health or /metrics."
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.end_headers()
-            self.wfile.write(body)
+    async def answer(
+        reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        faults = OSError, EOFError, ValueError, asyncio.LimitOverrunError
+        with closing(writer), suppress(*faults):
+            head = await asyncio.wait_for(
+                reader.readuntil(b"\r\n\r\n"), _ANSWER_SECONDS
+            )
+            _, target, _ = head.split(maxsplit=2)
+            status, kind, body = page(target.partition(b"?")[0])
+            lines = f"HTTP/1.0 {status} {status.phrase}\r\nContent-Type: {kind}\r\n\r\n"
+            writer.write(lines.encode() + body)
 
-        def log_message(self, *args: Any) -> None:
-            """Probes would fill the log."""
-
-    class Server(ThreadingTCPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-
+    loop = asyncio.new_event_loop()
     try:
-        server = Server((host, port), Handler)
+        server = asyncio.start_server(answer, host, port, limit=_HEAD_BYTES)
+        loop.run_until_complete(server)
     except OSError as error:
         raise OSError(
             f"Cannot serve /health on port {port} of {host}: {error.strerror}."
         ) from None
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=loop.run_forever, daemon=True).start()

@@ -6,7 +6,7 @@ import signal
 import time
 
 from vllm_ssd.drafter import monitor
-from vllm_ssd.link.address import host_and_port
+from vllm_ssd.link.address import host_and_port, key_origin
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import Load
 from vllm_ssd.link.supervisor import hang_seconds
@@ -15,10 +15,12 @@ logger = logging.getLogger("vllm.ssd")
 
 
 class Standalone:
-    def __init__(self, address: str, http_port: int, drain_seconds: float) -> None:
+    def __init__(
+        self, address: str, key: str, http_port: int, drain_seconds: float
+    ) -> None:
         """Both ports are tried now, so that one in use is found before a long load."""
         trial = Listener()
-        trial.open_to_guests(address, None)
+        trial.open_to_guests(address, key)
         trial.close()
         self._drain_seconds, self._figures = drain_seconds, monitor.Figures()
         self._hung_at = self._ends_at = math.inf
@@ -44,10 +46,10 @@ class Standalone:
             signal.signal(signal.SIGTERM, lambda *_: self._begin_to_drain())
             self._figures.sources = drafter, door
             logger.info(
-                "SSD drafter is ready at %s (%s), with %s.",
+                "SSD drafter is ready at %s, with %s. It has %s.",
                 load.guests.address,
-                "encrypted" if load.guests.key else "no key",
                 ready.memory,
+                key_origin(),
             )
             try:
                 drafter.run(goes_on, door)

@@ -11,22 +11,40 @@ from typing import Any
 
 import msgspec
 import zmq
+from msgspec.msgpack import encode
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
 from vllm_ssd.link import curve
-from vllm_ssd.link.limits import MESSAGE_BYTES
-from vllm_ssd.link.messages import Beat, Failed, Leave, Message, ToDrafter, ToWorker
+from vllm_ssd.link.limits import FRAME_BYTES, MESSAGE_BYTES
+from vllm_ssd.link.messages import (
+    Beat,
+    Failed,
+    Leave,
+    Message,
+    Part,
+    ToDrafter,
+    ToWorker,
+)
 
 _NOW, _NOW_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _AT_ONCE = 512  # Messages taken in one call, so that a flood cannot hold the caller.
 _QUEUED = 1024  # Messages that wait for one reader of a shared drafter's link.
+_PART_BYTES = FRAME_BYTES - 256  # The rest is for msgpack's and CURVE's headers.
 _GOODBYE_MS = 50
 _PING_MS, _SILENT_MS = 500, 3000  # After that much silence, a connection is dropped.
 
 
 class LinkError(Exception):
     """The other end cannot be believed any more."""
+
+
+def decode(decoder: msgspec.msgpack.Decoder, body: bytes | bytearray) -> Any:
+    """What cannot be decoded is given as `Failed`."""
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        return Failed(f"a message was malformed ({error})")
 
 
 class _End:
@@ -46,31 +64,28 @@ class _End:
         self._socket.close(int(linger * 1000))
         self._close()
 
-    def _distrust(self, address: str) -> None:
+    def _distrust(self, address: str, frame_bytes: int) -> None:
         """Bound what the other end can send, and notice when it has vanished."""
         socket = self._socket
-        socket.maxmsgsize, socket.rcvhwm = MESSAGE_BYTES, _QUEUED
+        socket.maxmsgsize, socket.rcvhwm = frame_bytes, _QUEUED
         socket.heartbeat_ivl, socket.ipv6 = _PING_MS, "[" in address
         socket.heartbeat_timeout = socket.handshake_ivl = _SILENT_MS
 
-    def _send(self, *route: bytes, message: Message) -> None:
+    def _send(self, *route: bytes, body: bytes) -> None:
         with suppress(zmq.Again):  # The other end has gone, which its watcher reports.
             for client in route:
                 self._socket.send(client, _NOW_AND_MORE)
-            self._socket.send(msgspec.msgpack.encode(message), _NOW)
+            self._socket.send(body, _NOW)
 
     def _receive(self, timeout: float) -> Iterator[tuple[bytes, Any]]:
-        """What cannot be decoded is given as `Failed`."""
         for _ in range(_AT_ONCE):
             if not self._socket.poll(max(int(timeout * 1000), 0)):
                 return
             frames, timeout = self._socket.recv_multipart(), 0.0
-            try:
-                (body,) = frames[self._route_frames :]
-                message = self._decoder.decode(body)
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                message = Failed(f"a message was malformed ({error})")
-            yield frames[0], message
+            if len(frames) > self._route_frames + 1:
+                yield frames[0], Failed("a message had more than one frame")
+            else:
+                yield frames[0], decode(self._decoder, frames[-1])
 
 
 def _close(context: zmq.Context, socket: zmq.Socket) -> None:
@@ -88,7 +103,7 @@ class Channel(_End):
 
     def send(self, message: Message) -> None:
         self.sent += 1
-        self._send(message=message)
+        self._send(body=encode(message))
 
     def receive(self, timeout: float = 0.0) -> list[Any]:
         """Whatever has arrived, after waiting up to `timeout` seconds for anything."""
@@ -101,15 +116,18 @@ class Channel(_End):
 class GuestChannel(Channel):
     """One connection to a shared drafter, used by the worker and by a `Dialer`."""
 
-    def __init__(self, address: str, key: str | None) -> None:
+    def __init__(self, address: str, key: str) -> None:
         self._key, self._lock = key, threading.Lock()
         super().__init__(address)
         self._close.atexit = False  # The dialer's thread may be using it then.
 
     def send(self, message: Message) -> None:
+        frames = _frames(encode(message))
         with self._lock:
             if not self._socket.closed:
-                super().send(message)
+                self.sent += 1
+                for frame in frames:
+                    self._send(body=frame)
 
     def receive(self, timeout: float = 0.0) -> list[Any]:
         with self._lock:
@@ -122,7 +140,7 @@ class GuestChannel(Channel):
 
     def beat(self) -> None:
         with self._lock:
-            self._send(message=Beat())
+            self._send(body=encode(Beat()))
 
     def event(self, timeout: float) -> zmq.Event | None:
         if self._monitor.poll(int(timeout * 1000)):
@@ -131,22 +149,32 @@ class GuestChannel(Channel):
 
     def hang_up(self) -> None:
         with self._lock:
-            self._send(message=Leave())
+            self._send(body=encode(Leave()))
             self._socket.disable_monitor()
             self._monitor.close(0)
             self._socket.close(_GOODBYE_MS)
         self._close()  # This waits for any look-up of the host's name.
 
     def _connect(self, address: str) -> None:
-        self._distrust(address)
+        self._distrust(address, MESSAGE_BYTES)
         # Another drafter would know nothing of the requests, so that is a new channel.
         self._socket.reconnect_ivl = -1
-        if self._key:
-            curve.secure_client(self._socket, self._key)
+        curve.secure_client(self._socket, self._key)
         self._monitor = self._socket.get_monitor_socket(
             zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED | zmq.Event.CLOSED
         )
         super()._connect(address)
+
+
+def _frames(body: bytes) -> list[bytes]:
+    if len(body) <= _PART_BYTES:
+        return [body]
+    return [
+        encode(
+            Part(body[start : start + _PART_BYTES], len(body) - start <= _PART_BYTES)
+        )
+        for start in range(0, len(body), _PART_BYTES)
+    ]
 
 
 class Listener(_End):
@@ -158,11 +186,10 @@ class Listener(_End):
         if private_address:
             self._socket.bind(private_address)
 
-    def open_to_guests(self, address: str, key: str | None) -> None:
-        self._distrust(address)
+    def open_to_guests(self, address: str, key: str) -> None:
+        self._distrust(address, FRAME_BYTES)
         self._socket.sndhwm = _QUEUED  # A reply that is lost costs only speed.
-        if key:
-            self._authenticator = curve.secure_server(self._socket, key)
+        self._authenticator = curve.secure_server(self._socket, key)
         try:
             self._socket.bind(address)
         except zmq.ZMQError as error:
@@ -171,7 +198,7 @@ class Listener(_End):
             raise OSError(f"Cannot listen on {address}: {cause}.") from None
 
     def send(self, client: bytes, message: Message) -> None:
-        self._send(client, message=message)
+        self._send(client, body=encode(message))
 
     def receive(self, timeout: float = 0.0) -> list[tuple[bytes, Any]]:
         return list(self._receive(timeout))

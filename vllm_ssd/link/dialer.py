@@ -6,6 +6,7 @@ import time
 
 import zmq
 
+from vllm_ssd.link.address import key_origin
 from vllm_ssd.link.channel import GuestChannel, LinkError
 from vllm_ssd.link.messages import Failed, Hello, Ready
 from vllm_ssd.link.supervisor import Connection
@@ -22,7 +23,7 @@ class Dialer:
     def __init__(
         self,
         address: str,
-        key: str | None,
+        key: str,
         hello: Hello,
         name: str,
         is_late: bool = False,
@@ -79,7 +80,8 @@ class Dialer:
         event = channel.event(_CONNECT_SECONDS)
         if event == zmq.Event.DISCONNECTED:
             raise LinkError(
-                "it hung up, as it does unless both sides have the same key"
+                "it hung up, as it does unless both sides have the same key. This "
+                f"side has {key_origin()}"
             )
         if event != zmq.Event.HANDSHAKE_SUCCEEDED:
             raise LinkError(_UNREACHABLE)

@@ -6,6 +6,12 @@ from vllm_ssd.link.messages import Add, Constraints, Hello, Progress, Room, Step
 from vllm_ssd.policy.terms import WAITING
 
 MESSAGE_BYTES = 8 << 20
+# ZeroMQ takes in a whole frame before it checks the key, so the drafter allows no more
+# than fits in a socket's own buffer. A longer message travels as several `Part`s.
+FRAME_BYTES = 16 << 10
+# The traits that an engine may leave out. A folder has no name that another host would
+# know, and an engine may have no tokenizer, or no wish about the budget.
+_OPTIONAL_TRAITS = ("draft model", "tokenizer", "budget")
 _BAD_WORD_CELLS = 1 << 17  # Their number times the longest's tokens.
 _MARKER_TOKENS = 64
 _GRAMMAR_BACKENDS = ("xgrammar", "guidance", "outlines")
@@ -13,14 +19,15 @@ _INT32, _INT64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 
 def mismatch(ours: Hello, theirs: Hello) -> str | None:
-    """`ours` is the drafter's. A trait that either side lacks is not compared."""
+    """`ours` is the drafter's. A trait that it lacks is not compared."""
     if theirs.protocol != ours.protocol:
         return (
             f"the engine speaks protocol {theirs.protocol} and the drafter "
             f"{ours.protocol}. Install the same vllm-ssd on both"
         )
     for name, value in ours.traits.items():
-        if (other := theirs.traits.get(name, value)) != value:
+        other = theirs.traits.get(name, value if name in _OPTIONAL_TRAITS else "absent")
+        if other != value:
             return f"the engine's {name} is {other[:200]}, but the drafter's is {value}"
     for name, most, wanted in (
         ("num_speculative_tokens", ours.width, theirs.width),

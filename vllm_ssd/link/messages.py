@@ -51,14 +51,22 @@ class Hello(Message):
 
 
 class Beat(Message):
-    """The guest lives. This is the one message that is not counted."""
+    """The guest lives. This message is not counted."""
+
+
+class Part(Message):
+    """A piece of a guest's message that is too long for one frame. Only the whole
+    message is counted."""
+
+    data: bytes
+    is_last: bool
 
 
 class Invitation(Struct, frozen=True):
     """Where a drafter listens for guests, and how much it takes on."""
 
     address: str
-    key: str | None
+    key: str
     clients: int
     requests: int  # For each.
     traits: dict[str, str] = {}
@@ -124,7 +132,7 @@ class Constraints(Struct, frozen=True):
 
 
 class Scope(Struct, frozen=True):
-    """What a request may take from other requests, whose text its speed would reveal."""
+    """What a request may take from others, whose text its speed would reveal."""
 
     digest: bytes = b""  # Requests share nothing unless this is the same.
     # The tokens that vLLM's prefix cache served. The drafter's cache serves no more,
@@ -254,5 +262,7 @@ class Done(Message):
     """The answer to a `Chore`."""
 
 
-ToDrafter = Load | Hello | Beat | Leave | Add | Remove | Step | Sleep | Wake | Reload
+ToDrafter = (
+    Load | Hello | Beat | Part | Leave | Add | Remove | Step | Sleep | Wake | Reload
+)
 ToWorker = Loading | Ready | Draining | Failed | Plan | Read | Done
