@@ -6,7 +6,7 @@ import socket
 import stat
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 import zmq
@@ -96,7 +96,8 @@ def test_a_local_process_with_no_key_gets_no_answer(shared, frames):
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
         peer.linger = 0
         peer.connect(shared.address)
-        peer.send_multipart(frames, copy=False)
+        with suppress(zmq.Again):  # It may have been hung up on already.
+            peer.send_multipart(frames, zmq.NOBLOCK, copy=False)
         assert not peer.poll(2000) and not shared.door.guests
 
 
@@ -132,5 +133,17 @@ def test_the_health_port_takes_in_no_long_request():
         peer.sendall(b"GET /health HTTP/1.0\r\n")
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/health?a") as response:
             assert response.read() == b"ok"
-        peer.sendall(b"Name: %s\r\n" % (b"x" * 30_000))
+        peer.sendall(b"Name: %s\r\n" % (b"x" * 8192))
         assert is_hung_up_on(peer, 3)
+
+
+def test_idle_connections_to_the_health_port_give_way():
+    monitor.serve("127.0.0.1", port := free_port(), lambda: "ok", monitor.Figures())
+    with ExitStack() as stack:
+        first, *_ = (
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            for _ in range(40)
+        )
+        assert is_hung_up_on(first, 3)
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/health") as response:
+            assert response.read() == b"ok"

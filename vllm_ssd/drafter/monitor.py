@@ -1,9 +1,11 @@
 """A standalone drafter's `/health` and `/metrics`."""
 
 import asyncio
+import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +26,10 @@ _TOTALS = {
     "model_seconds": "The part of that time that the model took.",
 }
 _CAUSES = ("mismatch", "full", "message", "silence")
-# This port has no key, so a peer gets little memory and little time.
-_HEAD_BYTES, _ANSWER_SECONDS = 8192, 5
+# This port has no key, so its peers get little memory and little time.
+_CONNECTIONS, _HEAD_BYTES, _ANSWER_SECONDS = 32, 8192, 5
+
+_Page = Callable[[bytes], tuple[HTTPStatus, str, bytes]]  # From a path.
 
 
 class Figures:
@@ -63,25 +67,42 @@ def serve(host: str, port: int, state: Callable[[], str], figures: Any) -> None:
         status = HTTPStatus.OK if word == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
         return status, "text/plain", word.encode()
 
-    async def answer(
-        reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        faults = OSError, EOFError, ValueError, asyncio.LimitOverrunError
-        with closing(writer), suppress(*faults):
-            head = await asyncio.wait_for(
-                reader.readuntil(b"\r\n\r\n"), _ANSWER_SECONDS
-            )
-            _, target, _ = head.split(maxsplit=2)
-            status, kind, body = page(target.partition(b"?")[0])
-            lines = f"HTTP/1.0 {status} {status.phrase}\r\nContent-Type: {kind}\r\n\r\n"
-            writer.write(lines.encode() + body)
-
-    loop = asyncio.new_event_loop()
+    is_ipv6 = ":" in host
+    family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
     try:
-        server = asyncio.start_server(answer, host, port, limit=_HEAD_BYTES)
-        loop.run_until_complete(server)
+        listener = socket.create_server(
+            (host, port), family=family, dualstack_ipv6=is_ipv6
+        )
     except OSError as error:
         raise OSError(
             f"Cannot serve /health on port {port} of {host}: {error.strerror}."
         ) from None
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    listener.setblocking(False)
+    server = _accept(listener, page)
+    threading.Thread(target=asyncio.run, args=(server,), daemon=True).start()
+
+
+async def _accept(listener: socket.socket, page: _Page) -> None:
+    """The oldest connection gives way, so that idle ones cannot keep a probe out."""
+    answers = deque[asyncio.Task]()
+    while True:
+        with suppress(OSError):
+            peer, _ = await asyncio.get_running_loop().sock_accept(listener)
+            answers.append(asyncio.create_task(_answer(peer, page)))
+        if len(answers) > _CONNECTIONS:
+            answers.popleft().cancel()
+        await asyncio.sleep(0.001)
+
+
+async def _answer(peer: socket.socket, page: _Page) -> None:
+    loop, head = asyncio.get_running_loop(), b""
+    with peer, suppress(OSError, ValueError):
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            while b"\r\n\r\n" not in head:
+                if not (data := await loop.sock_recv(peer, _HEAD_BYTES - len(head))):
+                    return
+                head += data
+            _, target, _ = head.split(maxsplit=2)
+            status, kind, body = page(target.partition(b"?")[0])
+            lines = f"HTTP/1.0 {status} {status.phrase}\r\nContent-Type: {kind}\r\n\r\n"
+            await loop.sock_sendall(peer, lines.encode() + body)

@@ -53,7 +53,7 @@ class _End:
         context = zmq.Context()
         self._socket = context.socket(kind)
         self._socket.hwm = 0  # A lost outcome would put the two ends out of step.
-        self._route_frames = int(kind == zmq.ROUTER)
+        self._is_router = kind == zmq.ROUTER
         self._decoder = msgspec.msgpack.Decoder(receives)
         # If both were collected at once, the context would wait forever for its socket.
         self._close = weakref.finalize(self, _close, context, self._socket)
@@ -81,11 +81,12 @@ class _End:
         for _ in range(_AT_ONCE):
             if not self._socket.poll(max(int(timeout * 1000), 0)):
                 return
-            frames, timeout = self._socket.recv_multipart(), 0.0
-            if len(frames) > self._route_frames + 1:
-                yield frames[0], Failed("a message had more than one frame")
-            else:
-                yield frames[0], decode(self._decoder, frames[-1])
+            sender = self._socket.recv() if self._is_router else b""
+            message, timeout = decode(self._decoder, self._socket.recv()), 0.0
+            while self._socket.get(zmq.RCVMORE):
+                self._socket.recv()
+                message = Failed("a message had more than one frame")
+            yield sender, message
 
 
 def _close(context: zmq.Context, socket: zmq.Socket) -> None:
