@@ -3,6 +3,7 @@
 The first kernel cuts a request's context into splits, and attends to each with a group
 of rows and their grouped heads as one matrix. The second adds a row's own few tokens
 and merges the splits. The grids depend on shapes alone, so a CUDA graph can hold them.
+No constant depends on the number of rows, so each kernel compiles once for a model.
 """
 
 import math
@@ -30,8 +31,8 @@ def shared_context_kernel(
     group_owners: tl.tensor,
     shared_len: tl.tensor,
     own_len: tl.tensor,
-    partials: tl.tensor,  # [rows, heads, SPLITS, SIZE], each normalised
-    log_totals: tl.tensor,  # [rows, heads, SPLITS], in base 2
+    partials: tl.tensor,  # [rows, heads, splits, SIZE], each normalised
+    log_totals: tl.tensor,  # [rows, heads, splits], in base 2
     scale: tl.tensor,
     window: tl.tensor,
     query_stride: tl.tensor,
@@ -44,12 +45,11 @@ def shared_context_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
-    SPLITS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     request = tl.load(group_owners + group)
     # A pair is a row and one of the heads that share this head's keys.
     pairs = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
@@ -63,7 +63,7 @@ def shared_context_kernel(
 
     end = tl.max(ends)
     start = tl.maximum(tl.min(tl.where(live, starts, end)), 0)
-    span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), SPLITS), BLOCK_KEYS) * BLOCK_KEYS
+    span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), splits), BLOCK_KEYS) * BLOCK_KEYS
     start += split * span
     end = tl.minimum(end, start + span)
 
@@ -86,13 +86,13 @@ def shared_context_kernel(
         total, best = total * kept + tl.sum(weights, axis=1), new_best
 
     total = tl.maximum(total, 1e-30)
-    part = (rows * HEADS + heads) * SPLITS + split
+    part = (rows * HEADS + heads) * splits + split
     tl.store(log_totals + part, best + tl.log2(total), mask=live)
     out_at = part[:, None] * SIZE + dims[None, :]
     tl.store(partials + out_at, out / total[:, None], mask=live[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def merge_own_kernel(
     query: tl.tensor,
     cache: tl.tensor,
@@ -109,11 +109,12 @@ def merge_own_kernel(
     block_stride: tl.tensor,
     head_stride: tl.tensor,
     token_stride: tl.tensor,
+    splits: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     BLOCK_OWN: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
@@ -133,13 +134,15 @@ def merge_own_kernel(
     values = tl.load(kv + SIZE, seen[:, None], 0.0).to(tl.float32)
     scores = tl.where(seen, tl.sum(keys * q[None, :], axis=1) * scale, -float("inf"))
 
-    parts = (row * HEADS + head) * SPLITS + tl.arange(0, SPLITS)
-    shared = tl.load(log_totals + parts)
+    parts = (row * HEADS + head) * splits + tl.arange(0, MAX_SPLITS)
+    is_split = tl.arange(0, MAX_SPLITS) < splits
+    shared = tl.load(log_totals + parts, is_split, -float("inf"))
     best = tl.maximum(tl.max(scores), tl.max(shared))
     own_weights, shared_weights = tl.exp2(scores - best), tl.exp2(shared - best)
-    splits = tl.load(partials + parts[:, None] * SIZE + dims[None, :])
+    outs_at = parts[:, None] * SIZE + dims[None, :]
+    outs = tl.load(partials + outs_at, is_split[:, None], 0.0)
     out = tl.sum(values * own_weights[:, None], axis=0)
-    out += tl.sum(splits * shared_weights[:, None], axis=0)
+    out += tl.sum(outs * shared_weights[:, None], axis=0)
     out /= tl.sum(own_weights) + tl.sum(shared_weights)
     tl.store(output + row * output_stride + head * SIZE + dims, out)
 
@@ -158,26 +161,20 @@ def tree_attention_triton(
         query.stride()[1:] == output.stride()[1:] == (size, 1) and cache.stride(3) == 1
     )
     group, groups = heads // kv_heads, len(layout.group_owners)
-    pairs = group * min(rows, GROUP_ROWS)
-    block_pairs = min(64, max(16, triton.next_power_of_2(pairs)))
+    pairs = group * GROUP_ROWS
+    block_pairs = min(64, triton.next_power_of_2(pairs))
     tiles = triton.cdiv(pairs, block_pairs)
     # Most groups are empty when there are few requests, and only the others count.
+    full_tiles = triton.cdiv(rows * group, block_pairs)
     splits = min(
         _MAX_SPLITS,
-        triton.cdiv(_PROGRAMS, triton.cdiv(rows, GROUP_ROWS) * tiles * kv_heads),
+        triton.cdiv(_PROGRAMS, full_tiles * kv_heads),
         triton.cdiv(layout.block_table.shape[1] * page, _BLOCK_KEYS),
     )
-    splits = triton.next_power_of_2(splits)
     partials = query.new_empty(rows, heads, splits, size, dtype=torch.float32)
     log_totals = partials.new_empty(rows, heads, splits)
     scalars = scale * math.log2(math.e), window or 2**30
-    constants = {
-        "HEADS": heads,
-        "GROUP": group,
-        "SIZE": size,
-        "PAGE": page,
-        "SPLITS": splits,
-    }
+    constants = {"HEADS": heads, "GROUP": group, "SIZE": size, "PAGE": page}
     shared_context_kernel[(groups * tiles, kv_heads, splits)](
         *(query, cache, layout.block_table, layout.group_starts, layout.group_owners),
         *(layout.shared_len, layout.own_len, partials, log_totals, *scalars),
@@ -190,7 +187,8 @@ def tree_attention_triton(
     merge_own_kernel[(rows, heads)](
         *(query, cache, layout.own_slots, layout.own_len, partials, log_totals, output),
         *(*scalars, query.stride(0), output.stride(0), layout.own_slots.stride(0)),
-        *cache.stride()[:3],
+        *(*cache.stride()[:3], splits),
         **constants,
+        MAX_SPLITS=_MAX_SPLITS,
         BLOCK_OWN=triton.next_power_of_2(layout.own_slots.shape[1]),
     )

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -353,6 +354,22 @@ def captures(loaded):
         step(bench, texts, rng)
     assert all(len(text.draft) == K for text in texts)
     return rows, len(graphs) - count
+
+
+def kinds_of_logits_in_warm_up(loaded):
+    from vllm_ssd.drafter import draws
+
+    seen, edited, coupled = [], draws.edited, draws.coupled
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(draws, "edited", lambda *a: seen.append("edits") or edited(*a))
+        patch.setattr(draws, "coupled", lambda *a: seen.append(a[3]) or coupled(*a))
+        Bench(loaded)
+    return {(before == "edits", cuts) for before, cuts in pairwise([None, *seen])}
+
+
+def test_warm_up_draws_with_and_without_edits_and_cuts(host):
+    """A GPU compiles a kernel for each, which a request must not wait for."""
+    assert host.run(kinds_of_logits_in_warm_up) >= {*product((False, True), repeat=2)}
 
 
 def test_every_graph_is_captured_at_start_up_the_largest_first(host):

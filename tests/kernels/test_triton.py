@@ -17,8 +17,11 @@ from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
 from vllm_ssd_kernels.noised_topk import noised_topk_torch
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
 from vllm_ssd_kernels.paged import read_slots
-from vllm_ssd_kernels.tree_attention import tree_attention_torch
-from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
+from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention_torch
+from vllm_ssd_kernels.tree_attention_triton import (
+    merge_own_kernel,
+    tree_attention_triton,
+)
 
 DEVICE = "cpu" if "TRITON_INTERPRET" in os.environ else "cuda"
 
@@ -88,6 +91,28 @@ def test_keep_paths(seed, keep):
     assert not torch.equal(sources, slots)
     for layer, kv in zip(caches.layers, expected, strict=True):
         assert torch.equal(read_slots(layer, slots), kv)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_the_number_of_rows_never_compiles_tree_attention_again(monkeypatch, kv_heads):
+    """Triton compiles again for new constants, and for an integer that newly is 1 or
+    a multiple of 16. Only `splits` is exempt."""
+    launches = set()
+
+    def note(kernel, *args, grid, warmup, **constants):
+        named = zip(kernel.arg_names, args, strict=False)
+        ints = [n for name, n in named if type(n) is int and name != "splits"]
+        kinds = [(n == 1, n % 16 == 0) for n in ints]
+        launches.add((kernel.fn, *kinds, *constants.items()))
+
+    monkeypatch.setattr(type(merge_own_kernel), "run", note)
+    cache, table = torch.zeros(1, kv_heads, 16, 256), torch.zeros(1, 2048)
+    for rows in range(1, 600, 3):
+        query = torch.empty(rows, 8 * kv_heads, 128, device="meta")
+        row, own = torch.zeros(rows), torch.zeros(rows, 16)
+        layout = TreeLayout(row, row, table, row, row, own)
+        tree_attention_triton(query, cache, layout, 1.0, None, query)
+    assert len(launches) == 2
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90():

@@ -6,6 +6,7 @@ padded at the front, so that its nodes are always its last rows.
 
 import time
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import torch
@@ -122,10 +123,9 @@ class DraftModel:
         The largest graph is captured first, so that the others fit in its memory.
         """
         for size in self._sizes[::-1] or (self.max_nodes, 1):
-            for cuts in (True, False):
-                self.dry_run(size, min(size, self.max_nodes), cuts)
-            if self._sizes:
-                self.dry_run(size, min(size, self.max_nodes), edits=NO_EDITS)
+            # Edited logits are float32, so a GPU compiles a kernel for each of these.
+            for edits, cuts in product((None, NO_EDITS), (True, False)):
+                self.dry_run(size, min(size, self.max_nodes), cuts, edits=edits)
         if self.engine.graph_kind == "CPU" and not self._graphs.kind:
             self._sizes = []  # This model cannot be replayed, so padding gains nothing.
         for size in reversed(_GRAPH_MOVES):
