@@ -40,7 +40,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def real_draft():
-    from support.models import DRAFT, download
+    from support.models import DRAFT
+
+    from vllm_ssd.measure.download import download
 
     download(DRAFT)
 

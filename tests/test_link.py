@@ -118,6 +118,14 @@ def test_a_load_error_reaches_the_worker(start):
         start("load").wait_until_started()
 
 
+def test_the_log_shows_that_the_drafter_is_loading(start, monkeypatch):
+    said = []
+    monkeypatch.setattr(supervisor, "_PROGRESS_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor.logger, "info", lambda *a: said.append(a[0] % a[1:]))
+    start("none").wait_until_started()
+    assert len(said) > 1 and "still loading and compiling draft, after" in said[0]
+
+
 def test_the_link_leaves_no_name_for_others_to_reach(start, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)

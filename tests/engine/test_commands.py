@@ -85,3 +85,19 @@ def test_plan_replays_a_trace_of_the_pair(tiny):
     row = next(line.split() for line in done.stdout.splitlines() if "(0." in line)
     # The draft agrees on most tokens, but only if it is given the target's noise.
     assert float(row[1]) == pytest.approx(3.3, abs=0.6)
+
+
+@pytest.mark.long
+def test_the_demo_shows_both_settings(tiny, all_cores):
+    program, model = Path(sys.executable).with_name("vllm-ssd"), tiny("qwen3")
+    said = subprocess.check_output(
+        [program, "demo", "--model", model, "--draft", model, "--max-tokens", "24"],
+        text=True,
+        preexec_fn=lambda: os.sched_setaffinity(0, all_cores),
+    )
+    has_spare_core = "TRITON_INTERPRET" in os.environ and len(all_cores) > 1
+    assert said.count("Hit rate of SSD") >= 1 + has_spare_core
+    assert (
+        "Equal hardware." in said
+        and " no\n" not in said.partition("Equal hardware.")[2]
+    )

@@ -2,30 +2,18 @@
 
 import json
 
-import huggingface_hub
 import torch
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 49152  # Of their tokenizer, which the tiny models share.
 
-_FILES = (
-    *("config.json", "generation_config.json", "model.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-)
 _THE = 260
 _FAMILIES = {
     "llama": ("LlamaConfig", {}),
     "qwen3": ("Qwen3Config", {}),
     "windowed": ("MistralConfig", {"sliding_window": 24}),
 }
-
-
-def download(name):
-    """Fills the cache file by file, since some mirrors cannot list a commit's files."""
-    revision = huggingface_hub.HfApi().resolve_revision(name)
-    for file in _FILES:
-        huggingface_hub.hf_hub_download(name, file, revision=revision)
 
 
 class TinyModels:

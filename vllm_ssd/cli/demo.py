@@ -1,14 +1,17 @@
 """`vllm-ssd demo`: one answer from plain decoding, stock speculation and SSD."""
 
 import argparse
+import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_ssd.cli import arguments
+from vllm_ssd.measure.contenders import EQUAL, HARDWARE, OWN, Contender, assign_hardware
+from vllm_ssd.options import METHOD
 
 if TYPE_CHECKING:
+    from vllm_ssd.measure.process import Remote
     from vllm_ssd.measure.records import Piece
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -18,6 +21,16 @@ _ENGINE = "vllm_ssd.measure.streaming:StreamingEngine"
 _ENGINE_ARGS = {"max_model_len": 2048, "max_num_seqs": 1}
 _STOCK_K = 5
 _STOCK = f"Stock, K={_STOCK_K}"
+_HEADINGS = {
+    EQUAL: "Equal hardware. Drafting ahead would slow the target, so hits are few.",
+    OWN: "The drafter on its own hardware. It drafts while the target verifies.",
+}
+
+
+class Answer(NamedTuple):
+    pieces: list["Piece"]
+    hits: int = 0
+    lookups: int = 0
 
 
 def add_parser(commands: Any) -> None:
@@ -40,50 +53,84 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    from vllm_ssd.measure.download import download
     from vllm_ssd.measure.process import Remote
 
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     env = arguments.start_trace(args.trace)
     for model in (args.model, args.draft):
-        _download(model)
+        print(f"Fetching {model}", file=sys.stderr)
+        download(model)
     stock = {"method": "draft_model", "num_speculative_tokens": _STOCK_K}
-    methods = {
-        "Plain": None,
-        _STOCK: stock | {"model": args.draft},
-        "SSD": {"method": "ssd", "model": args.draft},
-    }
-    answers: dict[str, list[Piece]] = {}
-    for name, spec in methods.items():
-        print(f"{name}: loading and compiling; allow a minute or two.", file=sys.stderr)
+    contenders = [
+        Contender("plain", "Plain", None),
+        Contender("draft_model", _STOCK, stock | {"model": args.draft}),
+        Contender(METHOD, "SSD", {"method": METHOD, "model": args.draft}),
+    ]
+    field = assign_hardware(contenders, list(HARDWARE), _ENGINE_ARGS)
+    answers: dict[str, dict[str, Answer]] = {setting: {} for setting in HARDWARE}
+    for one in field.contenders:
+        engine = Remote(_ENGINE, args.model, one.config, _ENGINE_ARGS, env=env)
         try:
-            with Remote(_ENGINE, args.model, spec, _ENGINE_ARGS, env=env) as engine:
-                print(f"\n{name} > {args.prompt}\n")
-                pieces = engine.stream("chat", args.prompt, args.max_tokens)
-                answers[name] = list(_shown(pieces))
-                if name == "SSD":
-                    (stats,) = engine.stream("stats")
+            with closing(engine):
+                _wait_until_built(engine, one)
+                for settings in one.hardware:
+                    if field.split and one.options is None:
+                        list(engine.stream("keep_to", field.split, OWN in settings))
+                    answer = _answer(engine, one, settings, args)
+                    for setting in settings:
+                        answers[setting][one.label] = answer
         except RuntimeError as error:
-            if name != _STOCK:
-                raise
+            if one.label != _STOCK:
+                raise RuntimeError(f"{one.label} failed: {error}") from None
             # It refuses some pairs that SSD takes, such as two sizes of vocabulary.
             print(f"Stock speculation is left out: {error}", file=sys.stderr)
-    print(summary(answers, stats["hits"], stats["lookups"]))
+    for setting, found in answers.items():
+        if "SSD" in found:
+            print(f"{_HEADINGS[setting]}\n{summary(found)}\n")
 
 
-def _shown(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
-    for piece in pieces:
+def _wait_until_built(engine: "Remote", contender: Contender) -> None:
+    from tqdm import tqdm
+
+    from vllm_ssd.link.lifetime import beating
+
+    models = "the target and its draft" if contender.config else "the target"
+    text = f"{contender.label}: loading and compiling {models}"
+    with (
+        tqdm(desc=text, bar_format="{desc} [{elapsed}]") as clock,
+        beating(clock.refresh, 3600),
+    ):
+        engine.wait_until_built()
+
+
+def _answer(
+    engine: "Remote",
+    contender: Contender,
+    settings: tuple[str, ...],
+    args: argparse.Namespace,
+) -> Answer:
+    hardware = f", {HARDWARE[settings[0]]}" if len(settings) == 1 else ""
+    print(f"\n{contender.label}{hardware} > {args.prompt}\n")
+    pieces = []
+    for piece in engine.stream("chat", args.prompt, args.max_tokens):
         print(piece.text, end="", flush=True)
-        yield piece
+        pieces.append(piece)
     print("\n")
+    if contender.options is None:
+        return Answer(pieces)
+    (stats,) = engine.stream("stats")
+    return Answer(pieces, stats["hits"], stats["lookups"])
 
 
-def summary(answers: dict[str, list["Piece"]], hits: int, lookups: int) -> str:
+def summary(answers: dict[str, Answer]) -> str:
     """The first answer is plain decoding's. First tokens come from the prompt, and so
     are not counted."""
-    if min(map(len, answers.values())) < 2:
+    if min(len(answer.pieces) for answer in answers.values()) < 2:
         return "The answer was too short to measure."
     lines = [f"{'':12}Tokens a second  Over plain  Tokens a round  Same tokens"]
     measured = []
-    for name, pieces in answers.items():
+    for name, (pieces, _, _) in answers.items():
         count = sum(len(piece.tokens) for piece in pieces[1:])
         speed = count / (pieces[-1].time - pieces[0].time)
         tokens = [token for piece in pieces for token in piece.tokens]
@@ -94,17 +141,6 @@ def summary(answers: dict[str, list["Piece"]], hits: int, lookups: int) -> str:
             f"{count / (len(pieces) - 1):16.2f}"
             f"{'yes' if tokens == plain_tokens else 'no':>13}"
         )
+    _, hits, lookups = answers["SSD"]
     lines.append(f"Hit rate of SSD: {hits / max(1, lookups):.2f} ({hits} of {lookups})")
     return "\n".join(lines)
-
-
-def _download(model: str) -> None:
-    if not Path(model).exists():
-        from huggingface_hub import snapshot_download
-
-        print(f"Fetching {model}", file=sys.stderr)
-        snapshot_download(
-            model,
-            allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"],
-            ignore_patterns=["*/*"],
-        )

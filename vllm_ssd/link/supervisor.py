@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO
@@ -27,6 +28,7 @@ _HANG_PASSES = 20
 # The first load may download the draft. A restart is measured against it.
 _FIRST_LOAD_SECONDS, _MIN_RELOAD_SECONDS, _RELOAD_FACTOR = 3600.0, 120.0, 5
 _MIN_BACKOFF, _MAX_BACKOFF = 0.5, 60.0
+_PROGRESS_SECONDS = 10.0
 
 
 class DrafterError(RuntimeError):
@@ -67,7 +69,7 @@ class Supervisor:
         self._load, self._env, self._cores, self._command = load, env, cores, command
         self._load_seconds = _FIRST_LOAD_SECONDS
         self._first_start: Future[Connection] = Future()
-        self._closing = threading.Event()
+        self._began, self._closing = time.monotonic(), threading.Event()
         # The kernel ends the drafter when the thread that started it ends, so every
         # drafter is started from this one.
         self._thread = threading.Thread(target=self._run, name="ssd", daemon=True)
@@ -75,6 +77,11 @@ class Supervisor:
 
     def wait_until_started(self) -> Connection:
         """Raises the drafter's own error if it cannot load."""
+        while not wait([self._first_start], _PROGRESS_SECONDS).done:
+            logger.info(
+                "SSD drafter is still loading and compiling %s, after %.0f s.",
+                *(self._load.engine_args["model"], time.monotonic() - self._began),
+            )
         return self._first_start.result()
 
     def close(self) -> None:

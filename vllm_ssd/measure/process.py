@@ -100,4 +100,6 @@ def _serve(
             for item in getattr(held, method)(*args):
                 pipe.send((_ITEM, item))
     except Exception as error:
+        # It is already ending, and the parent's signal would break an exit handler.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         pipe.send((_ERROR, explain(error)))

@@ -28,6 +28,7 @@ class OwnDrafter:
             slots = load.num_slots * (1 + where.guests)
             load = replace(load, guests=guests, num_slots=slots)
         self._draft, self._where = config.speculative_config.draft_model_config, where
+        logger.info("SSD drafter is loading %s on %s.", self._draft.model, where)
         self._supervisor = Supervisor(load, launch.environment(where), where.cores)
         ratio = options.verify == "ratio"
         self.client = DrafterClient(self._supervisor, load.vocab_size, ratio)
