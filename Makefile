@@ -1,9 +1,13 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# The latest vLLM that is supported, and the one before it.
+VLLM := 0.36
+PREVIOUS_VLLM := 0.35
+VENV := .venv
+BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-INSTALLED := .venv/.installed
+INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-long lint gpu-check install
+.PHONY: demo test test-slow test-long test-engine test-previous lint gpu-check install
 
 demo: $(INSTALLED)
 	$(BIN)/vllm-ssd demo
@@ -17,6 +21,12 @@ test-slow: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(PYTEST) -m long $(ARGS)
 
+test-engine: $(INSTALLED)
+	$(PYTEST) -m 'engine and not long' $(ARGS)
+
+test-previous:
+	$(MAKE) test-engine VLLM=$(PREVIOUS_VLLM) VENV=.venv-$(PREVIOUS_VLLM)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,10 +38,11 @@ gpu-check: $(INSTALLED)
 install: $(INSTALLED)
 
 $(BIN)/uv:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
 # Bytecode is compiled once here, since every engine imports vLLM in new processes.
-$(INSTALLED): pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]'
+$(INSTALLED): pyproject.toml Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode \
+		--editable '.[dev]' 'vllm==$(VLLM).*'
 	touch $@

@@ -13,6 +13,7 @@ from support.server import free_port
 from vllm_ssd.cli import demo
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Curve
+from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.records import Guesses, Piece
 from vllm_ssd.measure.replay import replay
 
@@ -178,7 +179,7 @@ class TestDoctor:
         assert code == 1 and "FAIL plugin" in said and "Add ssd" in said
 
     def test_another_vllm(self, capsys, monkeypatch):
-        monkeypatch.setattr("vllm_ssd.plugin.version", lambda name: "0.34.0")
+        monkeypatch.setattr("vllm_ssd.compat.versions.version", lambda name: "0.34.0")
         code, said = run(capsys, "doctor")
         assert code == 1 and "FAIL vLLM" in said and "uv pip install" in said
 
@@ -204,20 +205,29 @@ class TestDoctor:
         assert code == 1 and "FAIL memory" in said
 
 
+def test_a_failed_start_ends_without_a_traceback(capfd):
+    """The engine's process is still in an exit handler when it is told to end."""
+    code = "import atexit, time; atexit.register(time.sleep, 1); 1 / 0"
+    with pytest.raises(RuntimeError, match="division by zero"):
+        Remote("builtins:exec", code, {}).__enter__()
+    assert capfd.readouterr().err == ""
+
+
 def test_the_demo_compares_speeds_and_tokens_with_plains():
     def answer(*outputs):
-        return [Piece(10 + n / 2, tokens, "") for n, tokens in enumerate(outputs)]
+        pieces = [Piece(10 + n / 2, tokens, "") for n, tokens in enumerate(outputs)]
+        return demo.Answer(pieces, hits=1, lookups=4)
 
     answers = {
         "Plain": answer([1], [2], [3], [4]),
         "Stock": answer([1], [2, 3], [5]),
         "SSD": answer([1], [2, 3, 4]),
     }
-    rows = [line.split() for line in demo.summary(answers, 1, 4).splitlines()]
+    rows = [line.split() for line in demo.summary(answers).splitlines()]
     assert rows[1:4] == [
         ["Plain", "2.0", "1.00x", "1.00", "yes"],
         ["Stock", "3.0", "1.50x", "1.50", "no"],
         ["SSD", "6.0", "3.00x", "3.00", "yes"],
     ]
     assert "0.25" in rows[4]
-    assert "too short" in demo.summary(answers | {"SSD": answer([1])}, 0, 0)
+    assert "too short" in demo.summary(answers | {"SSD": answer([1])})

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 from support.engines import ssd
+from support.versions import since_0_36
 
 from vllm_ssd import plugin
+from vllm_ssd.compat import versions
 
 RATIO = {"verify": "ratio"}
 
@@ -124,12 +126,15 @@ def test_another_tokenizer_is_refused(tiny, tmp_path):
         configure(tiny("llama"), ssd(draft))
 
 
-def test_a_recurrent_draft_is_refused(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("config", "architecture"),
+    [("MambaConfig", "MambaForCausalLM"), ("Qwen3_5TextConfig", "Qwen3_5ForCausalLM")],
+)
+def test_a_recurrent_draft_is_refused(tiny, tmp_path, config, architecture):
     import transformers
 
-    transformers.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(
-        tmp_path
-    )
+    config = getattr(transformers, config)(architectures=[architecture])
+    config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="cannot be branched"):
         configure(tiny("llama"), ssd(str(tmp_path)))
 
@@ -173,23 +178,58 @@ def test_a_users_worker_extension_is_kept(tiny):
     assert issubclass(extension, Theirs) and hasattr(extension, "ssd_stats")
 
 
-@pytest.mark.parametrize("found", ["0.34.1", "0.36.0"])
-def test_another_vllm_is_an_error_only_once_ssd_is_selected(tiny, monkeypatch, found):
-    monkeypatch.setattr(plugin, "version", lambda name: found)
+def test_an_older_vllm_is_an_error_only_once_ssd_is_selected(tiny, monkeypatch):
+    monkeypatch.setattr(versions, "version", lambda name: "0.34.1")
     monkeypatch.delitem(vars(plugin), "SSDConfig", raising=False)
     plugin.register()
     assert configure(tiny("llama"), None).speculative_config is None
-    with pytest.raises(RuntimeError, match=f">=0.35,<0.36, but found {found}"):
+    with pytest.raises(RuntimeError, match=r"0\.35 or later, but found 0\.34\.1"):
         configure(tiny("llama"), ssd(tiny("llama")))
 
 
-def test_the_version_range_is_the_packages():
+@pytest.mark.parametrize(
+    ("found", "is_newer"),
+    [
+        *((one, False) for one in ("0.35.0", "0.36.0rc1", "0.36.2+cu130")),
+        *((one, True) for one in ("0.36.1rc1.dev7+gabc", "0.37.0rc1", "1.0.0")),
+    ],
+)
+def test_which_vllm_counts_as_newer(monkeypatch, found, is_newer):
+    monkeypatch.setattr(versions, "version", lambda name: found)
+    versions.refuse_an_older_vllm()
+    assert versions.is_newer() == is_newer
+
+
+def test_installing_keeps_a_newer_vllm_and_make_tests_the_two_that_we_name():
     from importlib.metadata import requires
 
     from packaging.requirements import Requirement
 
     (vllm,) = (r for r in map(Requirement, requires("vllm-ssd")) if r.name == "vllm")
-    assert vllm.specifier == plugin.SUPPORTED_VLLM
+    assert vllm.specifier == f">={versions.OLDEST}"
+    makefile = (Path(__file__).parents[1] / "Makefile").read_text()
+    assert f"VLLM := {versions.NEWEST}\nPREVIOUS_VLLM := {versions.OLDEST}" in makefile
+
+
+@since_0_36
+def test_a_prefill_instance_that_verifies_nothing_is_not_steered(tiny):
+    from vllm.config import KVTransferConfig
+
+    spec = ssd(tiny("llama"), prefill_skip_draft_verification=True)
+    connector = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_producer")
+    config = configure(tiny("llama"), spec, kv_transfer_config=connector)
+    method = config.speculative_config.speculator_config
+    assert not (method.hears_the_worker(config) or method.steers(config))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_no_step_gets_more_rows_than_their_logits_have_room_for(is_async):
+    from vllm_ssd.policy.width import Wish
+    from vllm_ssd.worker.scheduler import _Widths
+
+    widths = _Widths(15, not is_async)
+    widths.wish = Wish(15, 1024, {})
+    assert [widths[batch] for batch in (256, 257, 1024, 4096)] == [15, 7, 3, 0]
 
 
 def test_the_command_and_the_plugin_import_nothing_heavy():

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from support import stand_in_cuda
 from support.engines import Host, RemoteError
+from support.server import free_port
 from support.stand_in_cuda import MEMORY
+from support.versions import since_0_36
 
 from vllm_ssd.options import Options
 
@@ -56,11 +58,14 @@ def models(tmp_path_factory):
     import transformers
 
     folder, paths = tmp_path_factory.mktemp("configs"), {}
-    for name in ("Qwen3", "Qwen3Moe"):
+    own_sizes = {"Mamba2": {}, "Lfm2": {"full_attn_idxs": [2]}, "Qwen3Next": {}}
+    for name, sizes in (
+        dict.fromkeys(("Qwen3", "Qwen3Moe"), SIZES) | own_sizes
+    ).items():
         config = getattr(transformers, f"{name}Config")
         paths[name] = str(folder / name)
         architectures = [f"{name}ForCausalLM"]
-        config(architectures=architectures, **SIZES).save_pretrained(paths[name])
+        config(architectures=architectures, **sizes).save_pretrained(paths[name])
     return paths
 
 
@@ -72,7 +77,8 @@ def serve(cuda, models):
             "model": models["Qwen3"],
             "num_speculative_tokens": 5,
         }
-        config = json.dumps(config | (spec or {}))
+        config |= spec or {}
+        config = json.dumps({k: v for k, v in config.items() if v is not None})
         argv = [models[target], "--speculative-config", config, *flags.split()]
         replicas = cuda(argv, gpus, **machine)
         assert all(one.graphs == one.graphs_at_first for one in replicas)
@@ -173,6 +179,20 @@ def test_no_more_graphs_than_stock_and_width_0_as_far_as_plain(
     assert len(ours.decode_graphs) <= len(stock.decode_graphs) + stock.draft_graphs
     assert max(plain.decode_graphs) in ours.decode_graphs
     assert max(stock.decode_graphs) in ours.decode_graphs
+
+
+@pytest.mark.parametrize(
+    ("target", "query_lens"),
+    [("Mamba2", {6}), ("Lfm2", {6}), ("Qwen3Next", {1, 2, 4, 8, 16})],
+)
+def test_a_recurrent_target_gets_only_graphs_that_vllm_can_capture(
+    serve, target, query_lens
+):
+    """Mamba2 and short convolutions are captured only with K + 1 rows a request."""
+    (engine,) = serve(target=target, spec={"num_speculative_tokens": None})
+    assert {rows for _, rows in engine.decode_graphs} == query_lens
+    assert max(query_lens) == engine.load.width + 1
+    assert "SteersWidth" in engine.schedulers
 
 
 def test_request_sizes_that_the_user_set_are_kept(serve):
@@ -312,6 +332,38 @@ def test_a_small_batch_needs_no_more_than_it_can_fill(serve):
 def test_blackwell_gets_a_cache_that_our_kernel_can_read(serve):
     (engine,) = serve(capability=(10, 0))
     assert engine.drafter.backend == "TRITON_ATTN"
+
+
+def peaks(argv, usage):
+    from support import meta_worker
+
+    return meta_worker.peaks(argv, usage)
+
+
+@since_0_36
+@pytest.mark.slow
+@pytest.mark.parametrize("usage", ["OPENAI_API_SERVER", "LLM_CLASS"])
+def test_qwen3_32b_peaks_no_higher_than_with_stocks_short_draft(host, tmp_path, usage):
+    """Two layers show the peak of all 64, since weights and KV are left out."""
+    import transformers
+
+    shared = SIZES | {"num_hidden_layers": 2, "architectures": ["Qwen3ForCausalLM"]}
+    large = {"hidden_size": 5120, "intermediate_size": 25600, "num_attention_heads": 64}
+    for name, sizes in (("target", large), ("draft", {"intermediate_size": 3072})):
+        transformers.Qwen3Config(**shared | sizes).save_pretrained(tmp_path / name)
+
+    def measure(**spec):
+        spec = json.dumps(spec | {"model": str(tmp_path / "draft")})
+        argv = [str(tmp_path / "target"), "--speculative-config", spec]
+        return host.run(lambda _: stand_in_cuda.on_gpus(1, peaks, argv, usage))
+
+    absent = {"draft_device": f"tcp://127.0.0.1:{free_port()}"}
+    ours = measure(method="ssd", speculator_options=absent)
+    stock = measure(method="draft_model", num_speculative_tokens=5)
+    print(ours, stock)
+    assert ours.k == 15 and ours.has_trees and len(ours.gib) == 3
+    for name, gib in ours.gib.items():
+        assert 1 < gib <= stock.gib[name] + 0.5, name
 
 
 def bench_field(_, gpus, wanted, args):

@@ -5,13 +5,10 @@ would stop vLLM for everyone. So it registers names, and imports nothing heavy.
 """
 
 import os
-from importlib.metadata import version
-
-from packaging.specifiers import SpecifierSet
 
 from vllm_ssd import portable, trace
-from vllm_ssd.compat.check import SUPPORTED_VLLM
 from vllm_ssd.compat.config_keys import before_validation
+from vllm_ssd.compat.versions import refuse_an_older_vllm
 from vllm_ssd.link.address import KEY, KEY_FILE
 from vllm_ssd.options import METHOD, refuse_stray_options
 
@@ -33,20 +30,11 @@ def register() -> None:
     before_validation(refuse_stray_options)
 
 
-def check_vllm_version() -> None:
-    found = version("vllm")
-    if not SpecifierSet(SUPPORTED_VLLM).contains(found, prereleases=True):
-        raise RuntimeError(
-            f"vllm-ssd needs vLLM {SUPPORTED_VLLM}, but found {found}. "
-            f"Install it with: uv pip install 'vllm{SUPPORTED_VLLM}'"
-        )
-
-
 def __getattr__(name: str) -> type:
     """vLLM asks for `SSDConfig` once "ssd" is selected: the time for version errors."""
     if name != "SSDConfig":
         raise AttributeError(name)
-    check_vllm_version()
+    refuse_an_older_vllm()
     from vllm_ssd.worker.config import SSDConfig
 
     globals()[name] = SSDConfig  # vLLM looks it up again on every step.

@@ -21,7 +21,7 @@ _ROOT = Path(__file__).parents[2]
 _TESTS = ("-m", "pytest", "-q", "tests/kernels/test_triton.py", "-k", "not compiles")
 # Seconds for each stage. Serving comes first, since that is what users run.
 _LIMITS = {"serve": 420, "tests": 90, "kernels": 45, "round": 100, "look_up": 30}
-_LIMITS["engine"] = 210
+_LIMITS["engine"] = 510  # With the defaults, it captures graphs for a whole batch.
 
 
 def main() -> int:

@@ -14,7 +14,7 @@ import torch
 from vllm.platforms import current_platform
 
 from benchmarks.gpu_check import kernels, serve, setting
-from benchmarks.gpu_check.setting import CONTEXT, DEVICE, NODES, Figures, K, wall_us
+from benchmarks.gpu_check.setting import CONTEXT, DEVICE, Figures, K, wall_us
 from vllm_ssd.compat.platform import replace_cuda_streams
 from vllm_ssd.link.messages import Load, Sampling
 
@@ -116,35 +116,48 @@ def whole_engine() -> Figures:
 
     import vllm_ssd
 
-    spec = {"method": "ssd", "model": setting.checkpoint(setting.DRAFT)}
-    # With random weights little is accepted, and "auto" would stop speculating.
-    steady = {"budget": NODES, "fallback": "wait", "shape": "tree"}
-    options = {"num_speculative_tokens": K, "speculator_options": steady}
+    spec: dict[str, Any] = {"method": "ssd", "model": setting.checkpoint(setting.DRAFT)}
+    spec["draft_load_config"] = {"load_format": "dummy"}
+    # K, the batch and the cache keep their defaults, so that the warm-up takes as much
+    # memory as a user's does.
     llm = LLM(
         setting.checkpoint(setting.TARGET),
-        speculative_config=spec | options,
+        speculative_config=spec,
         skip_tokenizer_init=True,
-        max_num_seqs=1,
-        max_num_batched_tokens=CONTEXT,
-        kv_cache_memory_bytes=2 << 30 if setting.ON_GPU else None,
         **_ENGINE,
     )
+    config = llm.llm_engine.vllm_config
+    cache = config.cache_config
+    yield {
+        "k": config.num_speculative_tokens,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "kv_tokens": cache.num_gpu_blocks * cache.block_size,
+    }
     prompt = {"prompt_token_ids": list(range(CONTEXT))}
     for tokens in (8, 128):  # The first fills the prefix caches.
+        # Greedy text from random weights repeats itself, so matches keep it drafting.
         params = SamplingParams(
-            seed=0, max_tokens=tokens, ignore_eos=True, detokenize=False
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
         before, began = vllm_ssd.stats(llm), time.perf_counter()
         llm.generate(prompt, params, use_tqdm=False)
         seconds, after = time.perf_counter() - began, vllm_ssd.stats(llm)
-    counts = ("lookups", "hits", "late", "timeouts", "wait_seconds", "accepted_tokens")
+    counts = (
+        *("steps", "resting_steps", "lookups", "hits", "late", "timeouts"),
+        *("wait_seconds", "drafted_tokens", "accepted_tokens"),
+    )
     grown = {name: after[name] - before[name] for name in counts}
+    assert llm.collective_rpc(_has_trees) == [True], "The target verifies chains."
     assert after["drafts"] > 0 and after["restarts"] == 0
     yield grown | {
-        "step_us": round(seconds / grown["lookups"] * 1e6),
+        "step_us": round(seconds / max(1, grown["steps"]) * 1e6),
         "gpus": torch.cuda.device_count(),
         "note": "Random weights: true times, but no true acceptance or hit rate.",
     }
+
+
+def _has_trees(worker: Any) -> bool:
+    return worker.model_runner.rejection_sampler.trees is not None
 
 
 def main(stage: str, path: str) -> None:

@@ -104,3 +104,28 @@ def test_same_tokens_as_requests_come_and_go(engine, plain):
     params = [PARAMS | {"max_tokens": n} for n in (10, 30, 50, 90, 150)]
     assert engine.tokens(prompts, params) == plain.tokens(prompts, params)
     assert engine.stats()["restarts"] == 0
+
+
+def lines_logged(llm):
+    """In a warm-up, and then for a request, with a line due in every step."""
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    from vllm_ssd.worker import log
+
+    worker, lines = llm.llm_engine.model_executor.driver_worker.worker, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm.envs.VLLM_LOG_STATS_INTERVAL", 0, raising=False)
+        patch.setattr(log, "_write_figures", lambda *figures: lines.append(figures))
+        speculator_of(llm).reset_state()
+        warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+        in_warm_up = len(lines)
+        llm.reset_prefix_cache()  # Its blocks have been overwritten.
+        generate(llm, random_prompts(5), {})
+    return in_warm_up, len(lines)
+
+
+def test_the_warm_up_logs_no_speed_up(engine):
+    if engine.kind != "sync":
+        pytest.skip("one engine is enough")
+    in_warm_up, in_all = engine.run(lines_logged)
+    assert in_warm_up == 0 < in_all

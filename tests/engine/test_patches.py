@@ -29,7 +29,7 @@ llm = vllm.LLM(
     model, dtype="float32", enforce_eager=True, max_model_len=64, max_num_seqs=1,
     gpu_memory_utilization=0.2, kv_cache_memory_bytes=1 << 24, speculative_config=spec,
 )
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu import model_runner, warmup
 from vllm_ssd.compat.attention import CustomAttention
 
 config, core = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core
@@ -38,6 +38,7 @@ for untouched in (
     config.get_decode_cudagraph_query_lens,
     metrics.attach_router,
     model_runner.RejectionSampler,
+    warmup._cap_num_warmup_reqs,
     CustomAttention.__base__,
     core.model_executor.driver_worker.compile_or_warm_up_model,
     core.model_executor.driver_worker.sleep,

@@ -131,3 +131,8 @@ def test_a_kv_connector(policies, tmp_path):
         assert acceptance(engine, policies[0]) >= 0.95
         assert acceptance(engine, policies[0]) >= 0.95
         assert engine.metric("vllm:external_prefix_cache_hits") >= 32
+        # What the connector supplies is no licence to reuse a stranger's prefix.
+        for _ in range(2):
+            with engine.counting() as grown:
+                (output,) = engine.generate(random_prompts(200), {"max_tokens": 4})
+        assert output.num_cached_tokens > 150 and grown["drafter_tokens"] >= 200

@@ -2,14 +2,27 @@
 
 import logging
 import random
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import stand_in_graphs
-from support.engines import Engine, RemoteError, ssd, tokens_of
-from support.models import lora_adapter, random_prompts
+from support.engines import (
+    DEFAULTS,
+    Engine,
+    Host,
+    RemoteError,
+    generate,
+    ssd,
+    tokens_of,
+)
+from support.models import VOCAB, lora_adapter, random_prompts
 from support.random_trees import hide_in_trees
+from support.spare import Spare
+from torch.nn.functional import normalize
 
+import vllm_ssd
 from vllm_ssd.policy.shapes import DEPTH, PATH, shapes_of
 
 K, TREE = 19, {"shape": "tree"}  # More rows than tree attention takes in one group.
@@ -129,6 +142,34 @@ def test_penalties_and_bans_follow_each_nodes_own_path(engine, plain):
         assert tokens_of([ours]) != [free]
 
 
+def set_chunk_bytes(llm, size):
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+    before, rejection_sampler.MAX_CHUNK_BYTES = rejection_sampler.MAX_CHUNK_BYTES, size
+    return before
+
+
+def test_a_step_that_is_sampled_in_chunks(engine, plain):
+    usual = engine.run(set_chunk_bytes, 4 * VOCAB * (K + 1))
+    params = SEEDED | {"logprobs": 2, "frequency_penalty": 1}
+    compare(engine, plain, random_prompts(5, 6, 7, seed=3), params)
+    engine.run(set_chunk_bytes, usual)
+
+
+def set_logprobs_mode(llm, mode):
+    worker_of(llm).model_runner.sampler.logprobs_mode = mode
+
+
+def test_processed_logprobs_follow_the_path(engine, plain):
+    for one in (engine, plain):
+        one.run(set_logprobs_mode, "processed_logprobs")
+    compare(
+        engine, plain, random_prompts(5), SEEDED | {"logprobs": 2, "temperature": 2}
+    )
+    for one in (engine, plain):
+        one.run(set_logprobs_mode, "raw_logprobs")
+
+
 def test_an_adapter(engine, plain, tmp_path):
     adapters = [lora_adapter(tmp_path), None]
     compare(engine, plain, random_prompts(6, 7), SEEDED, lora_request=adapters)
@@ -177,9 +218,20 @@ def heard(llm):
 
 def start_again(llm, fault):
     """The start-up check with a fault. Gives whether trees survive it."""
+    from vllm_ssd.compat.rehearsal import Rehearsal
     from vllm_ssd.worker import trees
 
-    attention, keep = trees.tree_attention, trees.keep_paths
+    attention, keep, run = trees.tree_attention, trees.keep_paths, Rehearsal._run
+    rows_struck = count()
+
+    def disturbed(rehearsal, step, rows):
+        hidden = run(rehearsal, step, rows)
+        if fault == "rounding":  # Two passes then differ by about 13%.
+            noise = normalize(torch.randn_like(hidden))
+            return hidden + 0.09 * hidden.norm(dim=1, keepdim=True) * noise
+        if step.scheduled_spec_decode_tokens:
+            hidden[next(rows_struck) if fault == "experts" else -1] *= -1
+        return hidden
 
     def sees_its_siblings(query, cache, layout, *args):
         earlier = torch.arange(len(query), device=query.device)
@@ -193,16 +245,27 @@ def start_again(llm, fault):
             trees.keep_paths = lambda *args: None
         case "crash":
             trees.tree_attention = None
+        case "rounding" | "experts" | "one row":
+            Rehearsal._run = disturbed
     worker = worker_of(llm)
     with worker.around_warm_up():
         pass
-    trees.tree_attention, trees.keep_paths = attention, keep
+    trees.tree_attention, trees.keep_paths, Rehearsal._run = attention, keep, run
     llm.reset_prefix_cache()
     return worker.model_runner.speculator._shape.trees is not None
 
 
+@pytest.mark.parametrize("noise", ["rounding", "experts"])
+def test_a_models_own_noise_does_not_trip_the_start_up_check(engine, noise):
+    assert engine.run(start_again, noise)
+
+
 @pytest.mark.parametrize(
-    ("fault", "words"), [("mask", "differ"), ("kv", "differ"), ("crash", "TypeError")]
+    ("fault", "words"),
+    [
+        *((fault, "differ") for fault in ("mask", "kv", "one row")),
+        ("crash", "TypeError"),
+    ],
 )
 def test_a_fault_trips_the_start_up_check(engine, plain, fault, words):
     engine.run(listen)
@@ -225,7 +288,8 @@ def start_with(llm, feature):
     listen(llm)
     with pytest.MonkeyPatch.context() as patch:
         if feature == "processors":
-            patch.setattr(runner.sampler, "logits_processors", [object()])
+            new = type("New", (), {"__module__": "vllm.models.new"})
+            patch.setattr(runner.sampler, "logits_processors", [new()])
         elif feature == "layers":
             patch.setattr(layer.impl, "chunk_lookback", 1, raising=False)
         else:
@@ -275,6 +339,38 @@ def test_a_sliding_window(tiny):
     model = tiny("windowed")
     with Engine(model) as plain, Engine(model, ssd(model, 40, TREE)) as engine:
         compare(engine, plain, random_prompts(3, 23, 60), SEEDED | {"logprobs": 1})
+
+
+def on_a_newer_vllm(model):
+    from vllm import LLM
+
+    from vllm_ssd.compat import versions
+
+    versions.version, log = lambda name: "0.99.0", SimpleNamespace()
+    listen(log)
+    Spare()
+    llm = LLM(model, speculative_config=ssd(model), **DEFAULTS)
+    llm.heard = log.heard
+    return llm
+
+
+def has_vllms_attention(llm):
+    runner = worker_of(llm).model_runner
+    layers = runner.vllm_config.compilation_config.static_forward_context.values()
+    is_wrapped = ["forward" in vars(layer.impl) for layer in layers]
+    return is_wrapped == [False] * 2 and "prepare_attn" not in vars(runner.model_state)
+
+
+@pytest.mark.slow
+def test_a_newer_vllm_gets_chains_and_plains_tokens(tiny, plain):
+    model, prompts = tiny("qwen3"), random_prompts(8, 30)
+    with Host(lambda: on_a_newer_vllm(model)) as host:
+        ours = tokens_of(host.run(generate, prompts, SEEDED))
+        stats, said = host.run(vllm_ssd.stats), host.run(heard)
+        assert host.run(has_vllms_attention)
+    assert ours == plain.tokens(prompts, SEEDED)
+    assert stats["side_tokens"] == 0 and stats["accepted_tokens"] > 50
+    assert "vLLM 0.99.0 is newer" in said[0]
 
 
 def test_a_forced_tree_that_cannot_be_had_is_an_error(tiny):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.versions import since_0_36
 from vllm.v1.worker.gpu.model_states import prompt_embeds
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
@@ -61,7 +62,10 @@ def test_expanded_mapping(compare, batch):
 
 
 @pytest.mark.twins("get_num_sampled_and_rejected")
-def test_sampled_and_rejected_counts(compare, batch):
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"single_token": True}, marks=since_0_36)], ids=str
+)
+def test_sampled_and_rejected_counts(compare, batch, options):
     compare(
         "get_num_sampled_and_rejected",
         batch.num_sampled.clamp(min=1),
@@ -69,6 +73,7 @@ def test_sampled_and_rejected_counts(compare, batch):
         batch.cu_num_logits,
         batch.idx_mapping,
         batch.prefill_len,
+        **options,
     )
 
 

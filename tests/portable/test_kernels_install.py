@@ -5,8 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vllm_ssd.portable.kernels import twins
-from vllm_ssd.portable.kernels.registry import Kernel, original
+import pytest
+
+from vllm_ssd.compat.check import MissingFromVllm
+from vllm_ssd.portable.kernels import registry, twins
+from vllm_ssd.portable.kernels.registry import check_signatures, original
 
 
 def test_every_twin_is_compared_with_vllm():
@@ -24,17 +27,22 @@ def test_every_twin_is_compared_with_vllm():
     assert [name for name in twins() if not name.endswith(suffixes)] == []
 
 
-def test_launchers_keep_vllms_parameters():
-    for name, twin in twins().items():
-        if isinstance(twin, Kernel):
-            continue
-        ours = inspect.signature(twin).parameters
-        theirs = inspect.signature(original(name)).parameters
-        expected = [(p.name, p.default) for p in theirs.values()]
-        actual = [(p.name, p.default) for p in ours.values() if p.kind != p.VAR_KEYWORD]
-        if len(actual) < len(ours):
-            expected = expected[: len(actual)]
-        assert actual == expected, name
+def test_each_twin_has_vllms_parameters():
+    assert twins()
+    check_signatures()
+
+
+@pytest.mark.parametrize("suffix", ["apply_min_p", "_ranks_kernel"])
+def test_a_kernel_with_a_new_parameter_is_refused(monkeypatch, suffix):
+    def changed(logits, expanded_idx_mapping, min_p, new=None):
+        pass
+
+    (name,) = (name for name in twins() if name.endswith(suffix))
+    monkeypatch.setattr(
+        registry, "original", lambda one: changed if one == name else original(one)
+    )
+    with pytest.raises(MissingFromVllm, match=r"changed to \(.*new=None\)"):
+        check_signatures()
 
 
 INSTALL = """

@@ -2,7 +2,7 @@ import pytest
 import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from vllm_ssd.portable.kernels.truncation import apply_top_k_top_p_triton
+from vllm_ssd.portable.kernels.truncation import apply_top_k_top_p
 
 
 @pytest.mark.twins("apply_temperature")
@@ -59,7 +59,7 @@ def test_draft_samples_and_cache(compare, batch, variant):
 
 
 # This kernel does not run in the interpreter, so vLLM's PyTorch version is the oracle.
-@pytest.mark.twins("apply_top_k_top_p_triton")
+@pytest.mark.twins("apply_top_k_top_p")
 @pytest.mark.parametrize(
     ("use_k", "use_p"), [(True, False), (False, True), (True, True)]
 )
@@ -70,7 +70,7 @@ def test_top_k_top_p(batch, use_k, use_p):
     k = torch.tensor([1, 7, 50, batch.vocab_size] * 4)[: len(logits)] if use_k else None
     p = torch.tensor([1e-9, 0.3, 0.9, 0.99, 1.0] * 3) if use_p else None
     expected = apply_top_k_top_p_pytorch(logits.clone(), k, p)
-    actual = apply_top_k_top_p_triton(logits, k, p)
+    actual = apply_top_k_top_p(logits, k, p)
     assert torch.equal(actual[1::2], expected[1::2])
     # PyTorch's sort is not stable, so which of the tied tokens it keeps is arbitrary.
     assert torch.equal(actual[::2].sort().values, expected[::2].sort().values)

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.versions import since_0_36
 from vllm.triton_utils import tl
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
@@ -81,6 +82,14 @@ def test_rejection_sampling(verify, drafting):
 def test_rejection_sampling_options(verify, batch, options):
     batch.temperature[:] = 0.8
     verify("sharded", **options)
+
+
+@since_0_36
+@pytest.mark.twins("rejection_sample")
+@pytest.mark.parametrize("batch", range(2), indirect=True)
+def test_a_draft_temperature(verify, batch):
+    batch.temperature[:] = 0.8
+    verify("probabilistic", draft_temperature=batch.temperature / 4)
 
 
 @pytest.mark.twins("greedy_argmax")

@@ -145,3 +145,15 @@ def test_memory_stops_growing_with_new_row_counts():
     command = [sys.executable, "-c", GROWTH]
     output = subprocess.check_output(command, env=env | {portable.SWITCH: "1"})
     assert int(output.split()[-1]) < 100  # In MiB. The default caches take over 300.
+
+
+def test_without_a_compiler_it_runs_uncompiled(tiny, monkeypatch):
+    from vllm.config import CompilationMode
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        pytest.skip("the platform is CUDA")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    config = EngineArgs(tiny("qwen3")).create_engine_config()
+    assert config.compilation_config.mode == CompilationMode.NONE

@@ -79,7 +79,7 @@ def on_gpus(gpus, function, *args):
     return _in_a_process(dict(os.environ), function, *args)
 
 
-def _front_end(argv):
+def _front_end(argv, usage="OPENAI_API_SERVER"):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.usage.usage_lib import UsageContext
@@ -88,7 +88,7 @@ def _front_end(argv):
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(argv)
     args.model = args.model_tag
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
-        UsageContext.OPENAI_API_SERVER
+        UsageContext[usage]
     )
     replicas = config.parallel_config.data_parallel_size_local
     return pickle.dumps(config), replicas, _graphs(config)

@@ -9,8 +9,9 @@ from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_ssd import plugin, portable
+from vllm_ssd import portable
 from vllm_ssd.cli import arguments
+from vllm_ssd.compat import versions
 from vllm_ssd.errors import explain
 from vllm_ssd.options import METHOD, Options
 
@@ -89,8 +90,10 @@ class _Doctor:
             yield "memory", self._memory
 
     def _version(self) -> Finding:
-        plugin.check_vllm_version()
-        return _OK, version("vllm")
+        versions.refuse_an_older_vllm()
+        if versions.is_newer():
+            return _WARN, versions.warning_for_a_newer_vllm()
+        return _OK, versions.installed()
 
     def _plugin(self) -> Finding:
         for name, group in _GROUPS.items():
@@ -130,12 +133,15 @@ class _Doctor:
     def _internals(self) -> Finding:
         from vllm.platforms import current_platform
 
-        modules = ["bare_model", "config", "host", "runner", "sampler", "scheduler"]
-        modules += ["pytorch", "server"]
-        modules += ["cpu_linear", "cpu_worker"] * current_platform.is_cpu()
+        # Each module checks what it relies on as it is imported.
+        modules = ["compat.bare_model", "compat.pytorch", "compat.server"]
+        modules += ["compat.host", "compat.sleep", "compat.warm_up"]
+        modules += ["worker.config", "worker.scheduler", "worker.speculator"]
+        if current_platform.is_cpu():
+            modules += ["portable.worker", "portable.attention"]
         for module in modules:
-            import_module(f"vllm_ssd.compat.{module}")
-        return _OK, "This vLLM has the private names that the plugin relies on."
+            import_module(f"vllm_ssd.{module}")
+        return _OK, "This vLLM has the names and signatures that the plugin relies on."
 
     def _engine_args(self) -> "EngineArgs":
         """Flags replace what the file says."""

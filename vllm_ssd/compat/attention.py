@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_signature, vllm_imports
 
 with vllm_imports():
     from vllm.model_executor.layers.attention import Attention, attention
@@ -69,11 +69,21 @@ def _is_plain(layer: Any) -> bool:
 def _route_custom_attention(layer: Attention) -> None:
     backend_forward = layer.impl.forward
 
-    def forward(*args: Any, output: Tensor, **kwargs: Any) -> Tensor:
-        *inputs, metadata = args
-        if not isinstance(metadata, CustomAttention):
-            return backend_forward(*args, output=output, **kwargs)
-        metadata.attend(*inputs, output=output)  # type: ignore[misc]
+    def forward(
+        layer: Attention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        **kwargs: Any,
+    ) -> Tensor:
+        inputs = layer, query, key, value, kv_cache
+        if not isinstance(attn_metadata, CustomAttention):
+            return backend_forward(*inputs, attn_metadata, output=output, **kwargs)
+        attn_metadata.attend(*inputs, output=output)
         return output
 
+    require_signature(backend_forward, forward)
     layer.impl.forward = forward

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import overrides, require, vllm_imports
 from vllm_ssd.compat.platform import replace_cuda_streams
 
 if current_platform.is_cpu():
@@ -120,6 +120,7 @@ def fit_context_to_cache(config: VllmConfig) -> None:
     config.model_config.original_max_model_len = -1
 
 
+@overrides(UniProcExecutor)
 class _Executor(UniProcExecutor):
     def _distributed_args(self) -> tuple[str, int, int]:
         """vLLM's rendezvous file would outlive a drafter that is killed as it loads."""

@@ -1,23 +1,25 @@
-"""Turns a vLLM that has changed into an error that names what is missing."""
+"""Turns a vLLM that has changed into an error that names the change."""
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-SUPPORTED_VLLM = ">=0.35,<0.36"
+from vllm_ssd.compat.versions import HOW_TO_INSTALL, installed
+
+Class = TypeVar("Class", bound=type)
 
 
 class MissingFromVllm(RuntimeError):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, found: str | None = None) -> None:
+        fault = f"has changed to {found}" if found else "lacks"
         super().__init__(
-            f"vllm-ssd relies on {name}, which this vLLM ({version('vllm')}) lacks. "
-            f"Install an unmodified release: uv pip install 'vllm{SUPPORTED_VLLM}'"
+            f"vllm-ssd relies on {name}, which this vLLM ({installed()}) {fault}. "
+            f"{HOW_TO_INSTALL}"
         )
 
 
@@ -54,6 +56,71 @@ def require_in_source(module: ModuleType, *texts: str) -> None:
     for text in texts:
         if text not in source:
             raise MissingFromVllm(f"{text!r} in {module.__name__}")
+
+
+def require_parameters(function: Any, names: str) -> None:
+    """The function or Triton kernel has exactly these parameters, in this order."""
+    while hasattr(function, "fn"):  # Triton wraps a kernel once or twice.
+        function = function.fn
+    if list(inspect.signature(function).parameters) != names.split():
+        raise _other_signature(function, names.split())
+
+
+def require_signature(theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """Our function can be called in the place of vLLM's, with the same meaning."""
+    expected, found = inspect.signature(ours), inspect.signature(theirs)
+    if not _can_stand_in(expected, found):
+        raise _other_signature(theirs, [*expected.parameters])
+
+
+def overrides(base: type) -> Callable[[Class], Class]:
+    """Decorates a subclass of vLLM's class, or a mixin for it, to check its methods."""
+
+    def check(cls: Class) -> Class:
+        for name in vars(cls):
+            theirs = getattr(base, name, None)
+            if inspect.isfunction(theirs) or inspect.ismethod(theirs):
+                require_signature(theirs, getattr(cls, name))
+        return cls
+
+    return check
+
+
+def _can_stand_in(ours: inspect.Signature, theirs: inspect.Signature) -> bool:
+    our_order, their_order = (
+        [p.name for p in one.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        for one in (ours, theirs)
+    )
+    if any(a != b for a, b in zip(our_order, their_order, strict=False)):
+        return False
+    our_defaults, their_defaults = _defaults(ours), _defaults(theirs)
+    for name, default in our_defaults.items():
+        if default not in (inspect.Parameter.empty, their_defaults.get(name, default)):
+            return False
+    only_ours = our_defaults.keys() - their_defaults.keys()
+    if len(our_defaults) < len(ours.parameters):
+        # With *args or **kwargs it takes new parameters, and would take a renamed one.
+        return not only_ours
+    # It may have further parameters for another release, if they are optional.
+    return their_defaults.keys() <= our_defaults.keys() and all(
+        our_defaults[name] is not inspect.Parameter.empty for name in only_ours
+    )
+
+
+def _defaults(signature: inspect.Signature) -> dict[str, Any]:
+    """For each parameter but *args and **kwargs."""
+    return {
+        name: one.default
+        for name, one in signature.parameters.items()
+        if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    }
+
+
+def _other_signature(function: Any, expected: list[str]) -> MissingFromVllm:
+    found = inspect.signature(function).parameters.values()
+    bare = [str(one.replace(annotation=one.empty)) for one in found]
+    name = f"{function.__module__}.{function.__qualname__}"
+    return MissingFromVllm(f"{name}({', '.join(expected)})", f"({', '.join(bare)})")
 
 
 @cache

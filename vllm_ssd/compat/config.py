@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_signature, vllm_imports
 
 with vllm_imports():
     from vllm.config.speculative import _ROPE_HF_OVERRIDE_KEYS, SpeculativeMethod
@@ -44,7 +44,7 @@ _HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
 
 
 class MethodConfig(DraftModelSpeculatorConfig):
-    """vLLM's class, with the two hooks of `patches/speculator-config-hooks.patch`."""
+    """vLLM's class, with the hooks that `patches/` would add to it."""
 
     def update_vllm_config(self, config: VllmConfig) -> None:
         """Called before the CUDA graphs are chosen, each time that a config resolves.
@@ -54,7 +54,11 @@ class MethodConfig(DraftModelSpeculatorConfig):
         """
 
     def draft_lengths(self, config: VllmConfig) -> list[int] | None:
-        """The lengths that may be drafted at any batch size, if not just vLLM's."""
+        """The lengths that get CUDA graphs at any batch size, if not just vLLM's."""
+        return None
+
+    def max_verified_tokens(self, config: VllmConfig) -> int | None:
+        """The most rows that the scheduler gives decoding requests in one step."""
         return None
 
 
@@ -79,7 +83,7 @@ def rope_overrides(spec: SpeculativeConfig) -> dict[str, Any]:
     return {name: config[name] for name in names if name in config}
 
 
-def _method_of(config: VllmConfig) -> MethodConfig | None:
+def method_of(config: VllmConfig) -> MethodConfig | None:
     method = config.speculative_config and config.speculative_config.speculator_config
     return method if isinstance(method, MethodConfig) else None
 
@@ -88,17 +92,20 @@ def _add_hooks() -> None:
     update = VllmConfig.try_verify_and_update_config
     query_lens = VllmConfig.get_decode_cudagraph_query_lens
 
-    def update_with_hook(config: VllmConfig) -> None:
-        update(config)
-        if method := _method_of(config):
-            method.update_vllm_config(config)
+    def update_with_hook(self: VllmConfig) -> None:
+        update(self)
+        if method := method_of(self):
+            method.update_vllm_config(self)
 
-    def query_lens_with_hook(config: VllmConfig, widest: int) -> dict[int, int]:
-        method, sampled = _method_of(config), widest - config.num_speculative_tokens
-        if method and sampled > 0 and (lengths := method.draft_lengths(config)):
-            return {sampled + k: config.scheduler_config.max_num_seqs for k in lengths}
-        return query_lens(config, widest)
+    def query_lens_with_hook(self: VllmConfig, decode_query_len: int) -> dict[int, int]:
+        method = method_of(self)
+        sampled = decode_query_len - self.num_speculative_tokens
+        if method and sampled > 0 and (lengths := method.draft_lengths(self)):
+            return {sampled + k: self.scheduler_config.max_num_seqs for k in lengths}
+        return query_lens(self, decode_query_len)
 
+    require_signature(update, update_with_hook)
+    require_signature(query_lens, query_lens_with_hook)
     VllmConfig.try_verify_and_update_config = update_with_hook
     VllmConfig.get_decode_cudagraph_query_lens = query_lens_with_hook
 

@@ -13,7 +13,7 @@ with vllm_imports():
         VocabParallelEmbedding,
     )
 
-require_in_source(utils, "layer.cpu_linear(")
+require_in_source(utils, "layer.cpu_linear(x, weight, bias)")
 require(utils, "check_cpu_sgl_kernel")
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 from vllm.platforms import current_platform
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import overrides, require, vllm_imports
 
 with vllm_imports():
     # The first import replaces CUDA's streams and events for those after it.
@@ -20,6 +20,7 @@ require(CPUWorker, "_should_warm_up_model", "requested_cpu_memory", "get_draft_m
 require(CPUModelRunner, "_dummy_run", "jit_warmup_registry")
 
 
+@overrides(CPUWorker)
 class UncompiledCPUWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's binds NUMA memory in C++.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_signature, vllm_imports
 
 
 def builtin_platform_probes() -> list[Callable[[], str | None]]:
@@ -38,10 +38,11 @@ def ask_platform_about_async_scheduling() -> None:
     require(VllmConfig, "try_verify_and_update_config")
     update = VllmConfig.try_verify_and_update_config
 
-    def update_with_hook(config: Any) -> None:
-        update(config)
-        unset = config.scheduler_config.async_scheduling is None
-        if unset and not current_platform.prefers_async_scheduling(config):
-            config.scheduler_config.async_scheduling = False
+    def update_with_hook(self: Any) -> None:
+        update(self)
+        unset = self.scheduler_config.async_scheduling is None
+        if unset and not current_platform.prefers_async_scheduling(self):
+            self.scheduler_config.async_scheduling = False
 
+    require_signature(update, update_with_hook)
     VllmConfig.try_verify_and_update_config = update_with_hook

@@ -71,9 +71,11 @@ def send_feedback() -> None:
     @wraps(sample_tokens)
     def with_hook(runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
         output = sample_tokens(runner, *args, **kwargs)
-        if isinstance(output, AsyncOutput) and hasattr(runner.speculator, "feedback"):
-            output.model_runner_output = with_feedback(
-                output.model_runner_output, runner.speculator.feedback()
+        # With KV checksums, vLLM 0.36 wraps the step's output in another.
+        inner = getattr(output, "output", output)
+        if isinstance(inner, AsyncOutput) and hasattr(runner.speculator, "feedback"):
+            inner.model_runner_output = with_feedback(
+                inner.model_runner_output, runner.speculator.feedback()
             )
         return output
 

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import (
+    MissingFromVllm,
+    overrides,
+    require,
+    require_parameters,
+    vllm_imports,
+)
 
 with vllm_imports():
+    from vllm.config.model import PROCESSED_LOGPROBS_MODES
     from vllm.v1.worker.gpu import model_runner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
@@ -20,6 +27,20 @@ require(model_runner, "RejectionSampler")
 require(RejectionSampler, "_verify", "sampler", "num_speculative_steps")
 require(Sampler, "sample", "use_flashinfer", "use_xpu_sampler")
 require(Sampler, "get_logprobs_dims", "return_sampling_mask", "logits_processors")
+require(RejectionSampler, "_verify_in_chunks")
+require(Sampler, "logprobs_mode")
+require_parameters(
+    RejectionSampler.__init__, "self sampler spec_config device watermark_key"
+)
+require_parameters(
+    Sampler.sample,
+    "self logits expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids "
+    "expanded_local_pos seq_lens_upper_bound_np return_logprobs",
+)
+
+# vLLM samples a large step in chunks of 1 GiB of float32 logits. Ours are this many
+# times smaller, to make up for the logits of a wider draft and for reordering a tree.
+_SMALLER_CHUNKS = 4
 
 
 class Rows(NamedTuple):
@@ -33,6 +54,7 @@ class Rows(NamedTuple):
     sampled: Tensor  # [rows], what plain vLLM would sample from them
 
 
+@overrides(RejectionSampler)
 class SamplingVerifier(RejectionSampler):
     """Samples every row as plain vLLM would, and leaves the rest to `accept`."""
 
@@ -48,6 +70,21 @@ class SamplingVerifier(RejectionSampler):
     def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor, Tensor]:
         """[requests, width] tokens, [requests] how many count, and their indices."""
         raise NotImplementedError
+
+    def _verify_in_chunks(
+        self,
+        logits: Tensor,
+        input_batch: Any,
+        draft_logits: object,
+        draft_sampled: Tensor,
+        pos: Tensor,
+        max_chunk_logits: int,
+        *args: Any,
+    ) -> Any:
+        if len(logits) > max_chunk_logits:
+            max_chunk_logits = max(1, max_chunk_logits // _SMALLER_CHUNKS)
+        given = logits, input_batch, draft_logits, draft_sampled, pos
+        return super()._verify_in_chunks(*given, max_chunk_logits, *args)
 
     def _verify(
         self,
@@ -81,9 +118,21 @@ class SamplingVerifier(RejectionSampler):
             # vLLM takes these from each request's first rows, as suits a chain.
             requests = (indices == 0).cumsum(0) - 1
             order = starts[requests] + paths[requests, indices]
-            processed = processed[order]
-            logits.copy_(logits[order])
+            are_raw = sampler.logprobs_mode not in PROCESSED_LOGPROBS_MODES
+            if sampler.return_sampling_mask or not are_raw:
+                processed = processed[order]
+            if are_raw:
+                logits.copy_(logits[order])
         return processed, tokens, counts
+
+
+def require_verifier(worker: Any, expected: type[RejectionSampler]) -> None:
+    """Any other would give tokens that are not plain vLLM's."""
+    if not isinstance(found := worker.model_runner.rejection_sampler, expected):
+        raise MissingFromVllm(
+            f"a {expected.__name__} as the model runner's rejection_sampler",
+            type(found).__name__,
+        )
 
 
 def choose_verifier_with(

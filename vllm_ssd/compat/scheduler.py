@@ -11,15 +11,16 @@ with vllm_imports():
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.metrics.stats import PrefillStats
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
     from vllm.v1.structured_output import StructuredOutputManager
 
-__all__ = ["DraftTokenIds", "ModelRunnerOutput", "SchedulerOutput"]
+__all__ = ["DraftTokenIds", "ModelRunnerOutput", "Scheduler", "SchedulerOutput"]
 
 require(Scheduler, "dynamic_sd_lookup", "vllm_config", "requests")
 require(Scheduler, "schedule", "update_from_output", "reset_prefix_cache")
-require(Scheduler, "update_draft_token_ids", "should_schedule")
+require(Scheduler, "update_draft_token_ids", "should_schedule", "get_grammar_bitmask")
 require(
     SchedulerOutput,
     *("num_spec_tokens_to_schedule", "scheduled_spec_decode_tokens"),
@@ -29,6 +30,8 @@ require(DraftTokenIds, "req_ids", "draft_token_ids")
 require(
     Request, "cache_salt", "lora_request", "use_structured_output", "num_output_tokens"
 )
+require(Request, "prefill_stats")
+require(PrefillStats, "num_local_cached_tokens")
 require(ModelRunnerOutput, "num_drafted_tokens_per_req", "num_verified_tokens_per_req")
 require(StructuredOutputManager, "_get_constraint_bounds")
 
@@ -36,6 +39,14 @@ require(StructuredOutputManager, "_get_constraint_bounds")
 def vllms_scheduler(config: VllmConfig) -> type:
     """The one that vLLM would use if the config named none."""
     return AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
+
+
+def locally_cached_tokens(request: Request, computed: int) -> int:
+    """Of the tokens that are computed as a request is scheduled, those that this
+    engine's prefix cache served. A KV connector may have supplied the rest."""
+    # vLLM hands these over with the first output. After it, the text is the request's.
+    stats = request.prefill_stats
+    return stats.num_local_cached_tokens if stats else computed
 
 
 def tokens_before_grammar(scheduler: Any, request: Request) -> list[int]:

@@ -5,7 +5,12 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from vllm_ssd.compat.check import MissingFromVllm, require, vllm_imports
+from vllm_ssd.compat.check import (
+    MissingFromVllm,
+    require,
+    require_signature,
+    vllm_imports,
+)
 
 _ROUTES = "vllm.entrypoints.serve.instrumentator"
 
@@ -34,6 +39,7 @@ def before_metrics_route(hook: Callable[[Any], None]) -> None:
         hook(app)
         attach_router(app)
 
+    require_signature(attach_router, attach_router_with_hook)
     metrics.attach_router = attach_router_with_hook
 
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_signature, vllm_imports
 from vllm_ssd.compat.runner import BaseSpeculator, speculator_of
 
 with vllm_imports():
@@ -28,4 +28,6 @@ def pass_sleep_on(worker: Any) -> None:
         if (tags is None or "kv_cache" in tags) and speculator_of(worker):
             speculator_of(worker).wake_up()
 
+    require_signature(worker.sleep, sleep)
+    require_signature(worker.wake_up, wake_up)
     worker.sleep, worker.wake_up = sleep, wake_up

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, require_signature, vllm_imports
+from vllm_ssd.compat.paths import follows_paths
 from vllm_ssd.compat.runner import GPUModelRunner, InputBatch
 
 with vllm_imports():
@@ -48,10 +49,11 @@ class Target:
         return type(state) is DefaultModelState and state.rope_state is None
 
     @property
-    def has_custom_processors(self) -> bool:
-        """They come from the config, or from any installed package."""
+    def chain_processors(self) -> list[str]:
+        """The logits processors that need chains. They come from the config, from the
+        model, or from any installed package."""
         processors = self._runner.sampler.logits_processors
-        return not all(type(one).__module__.startswith("vllm.") for one in processors)
+        return [type(one).__name__ for one in processors if not follows_paths(one)]
 
     @property
     def graphs_hold_prompts(self) -> bool:
@@ -82,20 +84,22 @@ def _add_attn_hook(state: Any) -> None:
     prepare_attn = state.prepare_attn
 
     def with_hook(
-        batch: InputBatch,
-        mode: CUDAGraphMode,
-        tables: Sequence[Tensor],
-        slots: Tensor,
+        input_batch: InputBatch,
+        cudagraph_mode: CUDAGraphMode,
+        block_tables: Sequence[Tensor],
+        slot_mappings: Tensor,
         *args: Any,
         for_capture: bool = False,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        metadata = prepare_attn(
-            batch, mode, tables, slots, *args, for_capture=for_capture, **kwargs
-        )
+        given = input_batch, cudagraph_mode, block_tables, slot_mappings
+        metadata = prepare_attn(*given, *args, for_capture=for_capture, **kwargs)
         if state.attn_hook is None:
             return metadata
-        is_graph = for_capture or mode == CUDAGraphMode.FULL
-        return state.attn_hook(batch, metadata, tables, slots, is_graph)
+        is_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
+        return state.attn_hook(
+            input_batch, metadata, block_tables, slot_mappings, is_graph
+        )
 
+    require_signature(prepare_attn, with_hook)
     state.prepare_attn = with_hook

@@ -15,11 +15,19 @@ _KEEP = 0.95  # Of the counts, with each round.
 # Drafting ends below the least speed-up. Matches come in bursts, so after a long and
 # clear gain it goes on through rounds that are no worse than the poor one.
 _LEAST_SPEED_UP, _CLEAR_SPEED_UP, _POOR_SPEED_UP = 0.97, 1.08, 0.85
+# The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
+# vocabulary of 152,000, and a step is bound by arithmetic long before.
+MOST_ROWS = 4096
 
 
 def ladder(width: int) -> list[int]:
     """Few widths, since each needs its own CUDA graphs: 0, 1, 3, 7 and so on, and K."""
     return sorted({min(2**n - 1, width) for n in range(width.bit_length() + 1)})
+
+
+def widest(width: int, batch: int, rows: int) -> int:
+    """The last of the ladder up to `width` that gives the batch at most `rows`."""
+    return max(w for w in ladder(width) if not w or batch * (w + 1) <= rows)
 
 
 class Wish(NamedTuple):
@@ -32,8 +40,7 @@ class Wish(NamedTuple):
 
     def width_for(self, batch: int) -> int:
         """Less if the load has jumped, so that the rows at most double."""
-        rows = 2 * self.batch * (self.width + 1)
-        return max(w for w in ladder(self.width) if not w or batch * (w + 1) <= rows)
+        return widest(self.width, batch, 2 * self.batch * (self.width + 1))
 
 
 class Width:

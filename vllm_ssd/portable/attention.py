@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd_kernels.paged import (
     additive_mask,
     attend,
@@ -31,6 +32,7 @@ def refuse(reasons: list[str]) -> None:
         )
 
 
+@overrides(AttentionBackend)
 class PortableBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto"]
@@ -110,6 +112,7 @@ class PortableMetadata:
         return _Read(slice(start, end), slots, additive_mask(visible))
 
 
+@overrides(AttentionMetadataBuilder)
 class PortableMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # Abstract in the base class.
@@ -129,6 +132,7 @@ class PortableMetadataBuilder(AttentionMetadataBuilder):
         return PortableMetadata(batch, self.kv_cache_spec.block_size, written, slots)
 
 
+@overrides(AttentionImpl)
 class PortableAttention(AttentionImpl):
     def __init__(
         self,

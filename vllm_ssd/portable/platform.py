@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.platform import (
     ask_platform_about_async_scheduling,
     replace_cuda_streams,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.portable")
 
 
+@overrides(CpuPlatform)
 class PortablePlatform(CpuPlatform):
     # Ray's GPUs are only counters, so `ray start --num-gpus N` makes room for N ranks.
     ray_device_key = "GPU"
@@ -51,7 +53,8 @@ class PortablePlatform(CpuPlatform):
 
         compilation = vllm_config.compilation_config
         compilation.custom_ops = ["none"]
-        if compilation.mode is None and not _can_compile():
+        # An unset mode is None in vLLM 0.35, and a sentinel in 0.36.
+        if not isinstance(compilation.mode, CompilationMode) and not _can_compile():
             logger.warning_once(
                 "Running uncompiled, which is slower: torch.compile needs g++ and "
                 "Python's headers on a CPU."

@@ -8,6 +8,7 @@ import torch
 from vllm.config import CompilationMode
 
 from vllm_ssd.compat.cpu_worker import UncompiledCPUWorker  # isort: skip
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.cpu_linear import avoid_compiled_products
 from vllm_ssd.compat.host import cpu_quota
 from vllm_ssd.portable.linear import pack_models, replacing_weights
@@ -20,6 +21,7 @@ _WARM_UP_TOKENS = 16
 _MAX_WARM_UP_REQUESTS = 16
 
 
+@overrides(UncompiledCPUWorker)
 class PortableWorker(UncompiledCPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

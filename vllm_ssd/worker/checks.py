@@ -4,6 +4,7 @@ import logging
 import os
 from typing import TYPE_CHECKING, get_args
 
+from vllm_ssd.compat import versions
 from vllm_ssd.compat.config import (
     SpeculativeMethod,
     cached_tokenizer_from_config,
@@ -65,6 +66,8 @@ def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
         )
     for address in options.addresses:
         key_for(address)
+    if versions.is_newer():
+        logger.warning("%s", versions.warning_for_a_newer_vllm())
     if options.accept_top_k > 1:
         logger.warning(
             "SSD is lossy with accept_top_k=%d: the output is not the target model's, "
@@ -146,18 +149,24 @@ def _check_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> None:
     logger.warning("%s Drafts near such special tokens will be rejected.", difference)
 
 
+def is_recurrent(model: "ModelConfig") -> bool:
+    layers = getattr(model.hf_text_config, "layer_types", None) or ()
+    has_such_layers = not _RECURRENT_LAYERS.isdisjoint(layers)
+    return model.is_hybrid or model.has_inner_state or has_such_layers
+
+
 def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
     draft = spec.draft_model_config
+    # This comes first, since vLLM rewrites a hybrid such as Qwen3.5 into its MTP head.
+    if is_recurrent(draft):
+        return (
+            "its recurrent state cannot be branched. Choose a model with attention "
+            "layers only"
+        )
     if is_draft_head(spec):
         return (
             "it is a head that reads the target's hidden states, which do not exist "
             "until the verification is over. Choose a standalone model"
-        )
-    layers = getattr(draft.hf_text_config, "layer_types", None) or ()
-    if draft.is_hybrid or draft.has_inner_state or _RECURRENT_LAYERS & set(layers):
-        return (
-            "its recurrent state cannot be branched. Choose a model with attention "
-            "layers only"
         )
     if draft.is_encoder_decoder or draft.is_multimodal_model:
         return "the drafter is given token ids only. Choose a text-only decoder"

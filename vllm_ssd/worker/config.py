@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from vllm import envs
 from vllm.platforms import current_platform
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.options import Options
-from vllm_ssd.policy.width import ladder
+from vllm_ssd.policy.width import MOST_ROWS, ladder
 from vllm_ssd.worker import checks, extension, graph_sizes, launch, metrics
 
 if TYPE_CHECKING:
@@ -17,8 +18,11 @@ if TYPE_CHECKING:
 _SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
 # K where the rule can use fewer rows, and where all of them are always verified.
 _AUTO_WIDTH, _FIXED_WIDTH = 15, 5
+# The recurrent models that have only Gated DeltaNet layers, by their `model_type`.
+_DELTA_NETS = ("qwen3_next", "qwen3_5")
 
 
+@overrides(MethodConfig)
 class SSDConfig(MethodConfig):
     speculator_class = "vllm_ssd.worker.speculator.SSDSpeculator"
     supported_options = frozenset({"speculator_options"})
@@ -45,8 +49,11 @@ class SSDConfig(MethodConfig):
         if spec.num_speculative_tokens is None:
             # The ratio test's distributions take memory for each of the K positions.
             is_coupled = Options.parse(spec.speculator_options).verify == "coupled"
-            rule_picks_width = is_coupled and _steers(
-                spec, spec.target_parallel_config, spec.target_model_config
+            target = spec.target_model_config
+            rule_picks_width = (
+                is_coupled
+                and _steers(spec, spec.target_parallel_config, target)
+                and _has_graphs_at_any_width(target)
             )
             spec.num_speculative_tokens = (
                 _AUTO_WIDTH if rule_picks_width else _FIXED_WIDTH
@@ -80,9 +87,16 @@ class SSDConfig(MethodConfig):
             graph_sizes.thin(config)
 
     def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
-        """The widths that the rule chooses among, if it chooses."""
-        steers = _steers(self.spec_config, config.parallel_config, config.model_config)
-        return ladder(self.num_speculative_tokens) if steers else None
+        if self.steers(config) and _has_graphs_at_any_width(config.model_config):
+            return ladder(self.num_speculative_tokens)
+        return None
+
+    def max_verified_tokens(self, config: "VllmConfig") -> int | None:
+        return MOST_ROWS if self.steers(config) else None
+
+    def steers(self, config: "VllmConfig") -> bool:
+        """Whether the rule chooses the width."""
+        return _steers(self.spec_config, config.parallel_config, config.model_config)
 
     def hears_the_worker(self, config: "VllmConfig") -> bool:
         return _hears_the_worker(self.spec_config, config.parallel_config)
@@ -96,8 +110,17 @@ class SSDConfig(MethodConfig):
 def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:
     # An external launcher runs a scheduler in each rank, and they must all agree.
     return parallel.distributed_executor_backend != "external_launcher" and not (
-        spec.enable_adaptive_verification or spec.prefill_context_kv_only
+        spec.enable_adaptive_verification
+        or spec.prefill_context_kv_only
+        or getattr(spec, "prefill_skip_draft_verification", False)  # Since vLLM 0.36.
     )
+
+
+def _has_graphs_at_any_width(model: "ModelConfig") -> bool:
+    """vLLM captures Mamba2 and short convolutions only with K + 1 rows a request. A
+    config does not name its recurrent layers, so only known models are trusted."""
+    is_delta_net = model.hf_text_config.model_type.startswith(_DELTA_NETS)
+    return is_delta_net or not checks.is_recurrent(model)
 
 
 def _steers(

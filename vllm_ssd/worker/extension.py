@@ -15,9 +15,10 @@ class SSDExtension:
 
     def init_worker_extension(self) -> None:
         from vllm_ssd.compat.sleep import pass_sleep_on
-        from vllm_ssd.compat.warm_up import call_around_warm_up
+        from vllm_ssd.compat.warm_up import call_around_warm_up, limit_warm_up_steps
 
         call_around_warm_up(self)
+        limit_warm_up_steps()
         pass_sleep_on(self)
         if users := getattr(super(), "init_worker_extension", None):
             users()

@@ -7,18 +7,21 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.scheduler import (
     DraftTokenIds,
     DynamicLength,
     ModelRunnerOutput,
+    Scheduler,
     SchedulerOutput,
     feedback_in,
+    locally_cached_tokens,
     tokens_before_grammar,
     vllms_scheduler,
 )
 from vllm_ssd.link.messages import Scope
 from vllm_ssd.options import Options
-from vllm_ssd.policy.width import Wish
+from vllm_ssd.policy.width import MOST_ROWS, Wish, widest
 from vllm_ssd.worker.tree_masks import MasksTrees
 
 _FIRST_BATCH = 8  # Until the worker has spoken, K is taken to suit this many requests.
@@ -40,7 +43,7 @@ def scheduler_class(config: VllmConfig) -> type:
     if spec.speculator_config.trims(config):
         ours.append(TrimsDrafts)
     ours.append(MasksTrees)
-    if spec.speculator_config.draft_lengths(config):
+    if spec.speculator_config.steers(config):
         ours.append(SteersWidth)
     in_one_thread = config.parallel_config.distributed_executor_backend == "uni"
     if in_one_thread and config.scheduler_config.async_scheduling:
@@ -48,6 +51,7 @@ def scheduler_class(config: VllmConfig) -> type:
     return type(base.__name__, (*ours, base), {"__module__": __name__})
 
 
+@overrides(Scheduler)
 class StampsRequests:
     """Stamps each new request with what never reaches a worker otherwise.
 
@@ -81,7 +85,7 @@ class StampsRequests:
         self._epoch = secrets.token_hex()
         return super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
 
-    def _scope_of(self, request: Any, cached_tokens: int) -> Scope:
+    def _scope_of(self, request: Any, computed: int) -> Scope:
         config = self.vllm_config
         adapter = request.lora_request and request.lora_request.lora_name
         salt = request.cache_salt or None  # To vLLM, an empty salt is no salt.
@@ -90,9 +94,11 @@ class StampsRequests:
         # Matches would reveal a stranger's answer token by token, through the sizes of
         # streamed chunks. Requests that have one salt already trust each other.
         is_trusted = bool(salt and config.cache_config.enable_prefix_caching)
-        return Scope(digest, cached_tokens, is_trusted or self._share_answers)
+        cached = locally_cached_tokens(request, computed)
+        return Scope(digest, cached, is_trusted or self._share_answers)
 
 
+@overrides(Scheduler)
 class CountsDrafts:
     """Notes the rows that each request was served, and leaves filler out of vLLM's own
     counts."""
@@ -100,8 +106,9 @@ class CountsDrafts:
     requests: dict[str, Any]
 
     def update_from_output(
-        self, step: SchedulerOutput, output: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
+        step, output = scheduler_output, model_runner_output
         rows = wish.rows if (wish := feedback_in(output)) else {}
         counts = [0] * len(output.req_ids)
         for index, sampled in enumerate(output.sampled_token_ids):
@@ -117,12 +124,14 @@ class CountsDrafts:
         return super().update_from_output(step, output)  # type: ignore[misc]
 
 
+@overrides(Scheduler)
 class TrimsDrafts:
     """Under synchronous scheduling, gives each request just the rows it was served."""
 
     requests: dict[str, Any]
 
-    def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        drafts = draft_token_ids
         trimmed = [
             tokens[: getattr(self.requests.get(name), "ssd_rows", 0)]
             for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True)
@@ -138,9 +147,11 @@ class _Widths:
         self.wish, self._trims = Wish(width, _FIRST_BATCH, {}), trims
 
     def __getitem__(self, batch: int) -> int:
-        return self.wish.width if self._trims else self.wish.width_for(batch)
+        width = self.wish.width if self._trims else self.wish.width_for(batch)
+        return widest(width, batch, MOST_ROWS)
 
 
+@overrides(Scheduler)
 class SteersWidth(DynamicLength):
     """Gives the batch the width that the worker's rule last asked for."""
 
@@ -150,12 +161,14 @@ class SteersWidth(DynamicLength):
         return self._widths
 
     def update_from_output(
-        self, step: SchedulerOutput, output: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
+        step, output = scheduler_output, model_runner_output
         self._widths.wish = feedback_in(output) or self._widths.wish
         return super().update_from_output(step, output)  # type: ignore[misc]
 
 
+@overrides(Scheduler)
 class ReturnsTokensAtOnce:
     """For async scheduling with the worker in the engine's own thread.
 
@@ -175,8 +188,9 @@ class ReturnsTokensAtOnce:
         return self._ended is None and super().should_schedule()  # type: ignore[misc]
 
     def update_from_output(
-        self, step: SchedulerOutput, output: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
+        step, output = scheduler_output, model_runner_output
         if step is self._ended:
             self._ended = None
         return super().update_from_output(step, output)  # type: ignore[misc]

@@ -9,6 +9,7 @@ from typing import Any
 from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
 
+from vllm_ssd.compat import versions
 from vllm_ssd.compat.attention import allow_custom_attention
 from vllm_ssd.compat.runner import RequestState
 from vllm_ssd.compat.target import Target
@@ -90,6 +91,7 @@ def _engines_reason(config: VllmConfig) -> str | None:
     context_ranks *= parallel.prefill_context_parallel_size
     return _first(
         {
+            f"a vLLM newer than {versions.NEWEST}": versions.is_newer(),
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "context parallelism": context_ranks > 1,
             "replicas that share experts": parallel.data_parallel_size > 1
@@ -116,10 +118,10 @@ def _models_reason(target: Target, states: RequestState) -> str | None:
     layers = [layer for group in target.groups for layer in group.values()]
     if min(states.max_model_len, target.max_tokens) < SHORTEST_CONTEXT:
         return f"a max_model_len or max_num_batched_tokens below {SHORTEST_CONTEXT}"
-    if not (target.has_plain_positions and hasattr(target.verifier, "trees")):
-        return "a model that has positions, states or a sampler of its own"
-    if target.has_custom_processors:
-        return "custom logits processors"
+    if not target.has_plain_positions:
+        return "a model that has positions or states of its own"
+    if names := target.chain_processors:
+        return f"custom logits processors ({', '.join(names)})"
     if target.graphs_hold_prompts:
         return "cudagraph_mode FULL"
     if not allow_custom_attention(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.runner import (
     BaseSpeculator,
     InputBatch,
@@ -18,7 +19,7 @@ from vllm_ssd.compat.runner import (
     get_tp_group,
     send_feedback,
 )
-from vllm_ssd.compat.sampler import choose_verifier_with
+from vllm_ssd.compat.sampler import choose_verifier_with, require_verifier
 from vllm_ssd.link.proposer import Proposer
 from vllm_ssd.options import AUTO_BUDGET, Options
 from vllm_ssd.policy.matches import Matches
@@ -37,6 +38,7 @@ from vllm_ssd.worker.trees import Trees
 logger = logging.getLogger("vllm.ssd")
 
 
+@overrides(BaseSpeculator)
 class SSDSpeculator(BaseSpeculator):
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
@@ -101,6 +103,7 @@ class SSDSpeculator(BaseSpeculator):
 
     @contextmanager
     def around_warm_up(self, worker: Any) -> Iterator[None]:
+        require_verifier(worker, self.rejection_sampler_cls)
         with self._shape.checked(worker, self._states):
             yield
         self.reset_state()
@@ -145,6 +148,7 @@ class SSDSpeculator(BaseSpeculator):
         seeds: Tensor,  # [slots]
         dp_sync_state: Any = None,
         dummy_run: bool = False,
+        *,
         num_speculative_tokens: int | None = None,
         **unused: Any,
     ) -> Tensor:
@@ -220,7 +224,7 @@ class SSDSpeculator(BaseSpeculator):
 
     def _say_choices(self) -> None:
         options, spec = self._options, self._config.speculative_config
-        steers = spec.speculator_config.draft_lengths(self._config)
+        steers = spec.speculator_config.steers(self._config)
         is_priced = self._shares and options.fallback == "auto"
         self._client.listen()
         chosen = {
@@ -259,7 +263,8 @@ class SSDSpeculator(BaseSpeculator):
                 parents = self._look_up.parents()
         width = self._look_up.proposer.rule.width(batch.num_reqs)
         self._wish = Wish(width, batch.num_reqs, rows, parents)
-        self._log.maybe_write(self._look_up.proposer.stats)
+        if self._serving:  # The times of the warm-up would mislead.
+            self._log.maybe_write(self._look_up.proposer.stats)
         self._trace.begin("verify", requests=batch.num_reqs)
         self._verifying = True
 

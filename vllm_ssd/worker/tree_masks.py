@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.scheduler import (
     DraftTokenIds,
     ModelRunnerOutput,
+    Scheduler,
     SchedulerOutput,
     feedback_in,
 )
 
 
+@overrides(Scheduler)
 class MasksTrees:
     """To be mixed into a scheduler, which would read a draft as a chain."""
 
@@ -17,8 +20,9 @@ class MasksTrees:
     structured_output_manager: Any
 
     def update_from_output(
-        self, step: SchedulerOutput, output: ModelRunnerOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
+        step, output = scheduler_output, model_runner_output
         if step.has_structured_output_requests and (wish := feedback_in(output)):
             for name in step.num_scheduled_tokens:
                 if request := self.requests.get(name):
@@ -27,7 +31,8 @@ class MasksTrees:
                     request.ssd_parents = None if is_chain else parents
         return super().update_from_output(step, output)  # type: ignore[misc]
 
-    def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        drafts = draft_token_ids
         super().update_draft_token_ids(drafts)  # type: ignore[misc]
         for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
             request: Any = self.requests.get(name)
@@ -35,7 +40,8 @@ class MasksTrees:
             if getattr(request, "ssd_parents", None) and request.spec_token_ids:
                 request.spec_token_ids = tokens
 
-    def get_grammar_bitmask(self, step: SchedulerOutput) -> Any:
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
+        step = scheduler_output
         output = super().get_grammar_bitmask(step)  # type: ignore[misc]
         if not output:
             return output

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
+from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.paths import along_paths
 from vllm_ssd.compat.runner import InputBatch
 from vllm_ssd.compat.sampler import RejectionSampler, Rows, SamplingVerifier
@@ -14,17 +15,18 @@ from vllm_ssd.worker.trees import Trees
 from vllm_ssd_kernels.coupled_accept import Accepted, coupled_accept
 
 
+@overrides(RejectionSampler)
 class CoupledVerifier(SamplingVerifier):
     """Follows the draft for as long as it holds what plain vLLM would sample."""
 
     trees: Trees | None = None
 
-    def __call__(self, logits: Tensor, batch: InputBatch, *args: Any) -> Any:
+    def __call__(self, logits: Tensor, input_batch: InputBatch, *args: Any) -> Any:
         if not self.trees:
-            return super().__call__(logits, batch, *args)
+            return super().__call__(logits, input_batch, *args)
         self.trees.restore_positions()
         with along_paths(self.sampler, self.trees.paths):
-            return super().__call__(logits, batch, *args)
+            return super().__call__(logits, input_batch, *args)
 
     def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         return (

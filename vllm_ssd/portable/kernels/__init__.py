@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 
 from vllm_ssd.portable.kernels.interpreter import count_launches, interpreted_launches
-from vllm_ssd.portable.kernels.registry import TWINS, Twin, original
+from vllm_ssd.portable.kernels.registry import TWINS, Twin, check_signatures
 
 __all__ = ["install", "interpreted_launches", "twins"]
 
@@ -39,8 +39,8 @@ def install() -> None:
     """Put the twins in place of vLLM's kernels, for the rest of this process."""
     from vllm.triton_utils.dispatcher import register_kernels
 
-    for name in twins():
-        original(name)  # Remembered while it can still be looked up.
+    twins()
+    check_signatures()  # This also remembers each original while it can be looked up.
     with warnings.catch_warnings():
         # It inspects every global of every module, deprecated ones included.
         warnings.simplefilter("ignore")

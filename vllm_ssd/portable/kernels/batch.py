@@ -118,13 +118,14 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
+    single_token: bool = False,  # Then `num_sampled` arrives uninitialised.
 ) -> tuple[Tensor, Tensor]:
     slots = idx_mapping.numpy()
     size = len(slots)
     bounds = cu_num_logits.numpy()[: size + 1]
     past_prefill = seq_lens.numpy()[:size] >= prefill_len.numpy()[slots]
     sampled = num_sampled.numpy()
-    sampled[:size] *= past_prefill
+    sampled[:size] = past_prefill * (1 if single_token else sampled[:size])
     rejected = np.zeros_like(sampled)
     rejected[:size] = (bounds[1:] - bounds[:-1] - sampled[:size]) * past_prefill
     return num_sampled, torch.from_numpy(rejected)
@@ -196,7 +197,10 @@ def gather_draft_sampled(
     return torch.from_numpy(tokens), torch.from_numpy(pos)
 
 
-@replaces_kernel(f"{_REJECTION_SAMPLER}._flatten_sampled_kernel")
+@replaces_kernel(
+    f"{_REJECTION_SAMPLER}._flatten_sampled_kernel",
+    "flat_sampled_ptr sampled_ptr sampled_stride num_sampled_ptr cu_num_logits_ptr",
+)
 def flatten_sampled(
     grid: Grid,
     flat_sampled: Tensor,  # [num_logits]

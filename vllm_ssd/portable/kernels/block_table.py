@@ -7,7 +7,11 @@ from vllm_ssd.portable.kernels.registry import RUNNER, Grid, replaces_kernel
 from vllm_ssd.portable.kernels.views import array_at
 
 
-@replaces_kernel(f"{RUNNER}.buffer_utils._apply_write_kernel")
+@replaces_kernel(
+    f"{RUNNER}.buffer_utils._apply_write_kernel",
+    "output_ptr output_stride write_indices_ptr write_starts_ptr write_contents_ptr "
+    "write_cu_lens_ptr write_group_ids_ptr BLOCK_SIZE MULTI_GROUP",
+)
 def apply_write(
     grid: Grid,  # (num_writes, _)
     output: Tensor,  # The table, or with MULTI_GROUP [num_groups] addresses
@@ -37,7 +41,13 @@ def apply_write(
         start = end
 
 
-@replaces_kernel(f"{RUNNER}.block_table._gather_block_tables_kernel")
+@replaces_kernel(
+    f"{RUNNER}.block_table._gather_block_tables_kernel",
+    "batch_idx_to_req_idx src_block_table_ptrs dst_block_table_ptrs "
+    "block_table_strides num_blocks_ptr num_blocks_stride num_reqs "
+    "num_computed_tokens_ptr sliding_window_reach_ptr block_sizes_ptr "
+    "MASK_SLIDING_WINDOW BLOCK_SIZE",
+)
 def gather_block_tables(
     grid: Grid,  # (num_groups, num_rows), where rows past num_reqs are padding
     idx_mapping: Tensor,  # [num_reqs]
@@ -69,7 +79,13 @@ def gather_block_tables(
                 target[row, :count] = 0
 
 
-@replaces_kernel(f"{RUNNER}.block_table._compute_slot_mappings_kernel")
+@replaces_kernel(
+    f"{RUNNER}.block_table._compute_slot_mappings_kernel",
+    "max_num_tokens idx_mapping query_start_loc pos block_table_ptrs "
+    "block_table_strides block_sizes slot_mapping_enabled dcp_sharded "
+    "slot_mappings_ptr slot_mappings_stride cp_rank CP_SIZE CP_INTERLEAVE PAD_ID "
+    "TRITON_BLOCK_SIZE",
+)
 def compute_slot_mappings(
     grid: Grid,  # (num_groups, num_reqs + 1)
     max_num_tokens: int,

@@ -85,7 +85,11 @@ def apply_bad_words(
                 row[last] = -np.inf
 
 
-@replaces_kernel(f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel")
+@replaces_kernel(
+    f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel",
+    "logits_ptr logits_stride logits_indices_ptr cu_num_logits_ptr bitmask_ptr "
+    "bitmask_stride vocab_size MASK_STRIDE BLOCK_SIZE",
+)
 def apply_grammar_bitmask(
     grid: Any,
     logits: Tensor,  # [num_logits, vocab_size], in the model's dtype

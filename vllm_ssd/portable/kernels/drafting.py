@@ -67,7 +67,11 @@ def prepare_prefill_inputs(
     return input_batch.num_tokens + size
 
 
-@replaces_kernel(f"{_NGRAM}._ngram_scan_kernel")
+@replaces_kernel(
+    f"{_NGRAM}._ngram_scan_kernel",
+    "token_ids_ptr token_ids_stride idx_mapping_ptr total_len_ptr num_sampled_ptr "
+    "scratch_ptr scratch_stride L MIN_N MAX_N MAX_N_PO2 BLOCK_L",
+)
 def ngram_scan(
     grid: Grid,
     token_ids: Tensor,  # [max_num_reqs, max_model_len]
@@ -105,7 +109,12 @@ def _longest_match(tokens: np.ndarray, max_n: int) -> tuple[int, int]:
     return best
 
 
-@replaces_kernel(f"{_NGRAM}._ngram_finalize_kernel")
+@replaces_kernel(
+    f"{_NGRAM}._ngram_finalize_kernel",
+    "token_ids_ptr token_ids_stride idx_mapping_ptr total_len_ptr num_sampled_ptr "
+    "last_sampled_ptr scratch_ptr scratch_stride drafts_ptr L N_BLOCKS K K_PO2 "
+    "N_BLOCKS_PO2",
+)
 def ngram_finalize(
     grid: Grid,
     token_ids: Tensor,
@@ -124,7 +133,11 @@ def ngram_finalize(
     _copy_continuations(token_ids, total_len, last_sampled, slots, starts, drafts)
 
 
-@replaces_kernel(f"{_SUFFIX}._suffix_local_scan_kernel")
+@replaces_kernel(
+    f"{_SUFFIX}._suffix_local_scan_kernel",
+    "token_ids_ptr token_ids_stride idx_mapping_ptr total_len_ptr num_sampled_ptr "
+    "scratch_ptr scratch_stride Lp1 MAX_DEPTH BLOCK",
+)
 def suffix_scan(
     grid: Grid,
     token_ids: Tensor,  # [max_num_reqs, max_model_len]
@@ -146,7 +159,14 @@ def suffix_scan(
         matches[row, 0] = length * radix + end if counts[row] else 0
 
 
-@replaces_kernel(f"{_SUFFIX}._suffix_finalize_kernel")
+@replaces_kernel(
+    f"{_SUFFIX}._suffix_finalize_kernel",
+    "token_ids_ptr token_ids_stride idx_mapping_ptr total_len_ptr num_sampled_ptr "
+    "last_sampled_ptr scratch_ptr scratch_stride num_blocks Lp1 corpus_ptr corpus_len "
+    "table_ptr drafts_ptr num_valid_ptr stats_ptr last_bucket_ptr last_valid_ptr "
+    "conf_ptr HAS_CORPUS ADAPTIVE HASH_MUL NUM_BUCKETS SLOTS MAX_DEPTH DEPTH_PO2 K "
+    "K_PO2 NB_PO2",
+)
 def suffix_finalize(grid: Grid, *args: Any, **options: Any) -> None:
     """Earlier answers and confidences are left to vLLM's kernel, interpreted."""
     if options["HAS_CORPUS"] or options["ADAPTIVE"]:

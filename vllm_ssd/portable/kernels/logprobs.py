@@ -25,7 +25,10 @@ def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logprobs
 
 
-@replaces_kernel(f"{_LOGPROB}._ranks_kernel")
+@replaces_kernel(
+    f"{_LOGPROB}._ranks_kernel",
+    "output_ptr logits_ptr logits_stride token_ids_ptr vocab_size BLOCK_SIZE",
+)
 def rank_tokens(
     grid: Grid,
     ranks: Tensor,  # [n]
@@ -41,7 +44,13 @@ def rank_tokens(
         out[index] = np.count_nonzero(row >= row[token])
 
 
-@replaces_kernel(f"{_LOGPROB}._fill_logprob_token_ids_kernel")
+@replaces_kernel(
+    f"{_LOGPROB}._fill_logprob_token_ids_kernel",
+    "out_token_ids_ptr out_token_ids_stride out_valid_mask_ptr out_valid_mask_stride "
+    "sampled_token_ids_ptr topk_indices_ptr topk_indices_stride "
+    "expanded_idx_mapping_ptr num_per_req_token_ids_ptr per_req_token_ids_ptr "
+    "per_req_token_ids_stride NUM_TOPK PADDED_COLS",
+)
 def choose_logprob_tokens(
     grid: Grid,
     token_ids: Tensor,  # [n, 1 + num_cols]

@@ -8,7 +8,12 @@ from vllm_ssd.portable.kernels.registry import RUNNER, Grid, replaces_kernel
 from vllm_ssd.portable.kernels.views import array_at, spans
 
 
-@replaces_kernel(f"{RUNNER}.model_states.prompt_embeds._apply_prompt_embeds_kernel")
+@replaces_kernel(
+    f"{RUNNER}.model_states.prompt_embeds._apply_prompt_embeds_kernel",
+    "inputs_embeds_ptr inputs_embeds_stride embeds_ptrs_ptr mask_ptrs_ptr "
+    "embeds_lens_ptr idx_mapping_ptr query_start_loc_ptr num_computed_tokens_ptr "
+    "hidden_size TOKEN_BLOCK BLOCK_SIZE",
+)
 def apply_prompt_embeds(
     grid: Grid,
     inputs_embeds: Tensor,  # [num_tokens, hidden_size]

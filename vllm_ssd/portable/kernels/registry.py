@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from vllm_ssd.compat.check import resolve
+from vllm_ssd.compat.check import require_parameters, require_signature, resolve
 
 RUNNER = "vllm.v1.worker.gpu"
 
@@ -20,8 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Kernel:
     """Launches a function as Triton does a kernel: `kernel[grid](...)`."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., None], parameters: str) -> None:
+        self._function, self.parameters = function, parameters
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
         return partial(self._function, grid)
@@ -41,14 +41,25 @@ def replaces_launcher(module: str) -> Callable[[Function], Function]:
     return register
 
 
-def replaces_kernel(name: str) -> Callable[[Function], Function]:
-    """Register a function as the twin of the Triton kernel `name`."""
+def replaces_kernel(name: str, parameters: str) -> Callable[[Function], Function]:
+    """Register a function as the twin of the Triton kernel `name`.
+
+    `parameters` are the kernel's, which the twin takes under names of its own.
+    """
 
     def register(function: Function) -> Function:
-        TWINS[name] = Kernel(function)
+        TWINS[name] = Kernel(function, parameters)
         return function
 
     return register
+
+
+def check_signatures() -> None:
+    for name, twin in TWINS.items():
+        if isinstance(twin, Kernel):
+            require_parameters(original(name), twin.parameters)
+        else:
+            require_signature(original(name), twin)
 
 
 @cache

@@ -37,26 +37,25 @@ def rejection_sample(
     num_speculative_steps: int,
     synthetic_conditional_rates: Tensor | None = None,
     use_fp64: bool = False,
-    **options: Any,
+    use_block_verification: bool = False,
+    contexts: Tensor | None = None,
+    watermarking: Tensor | None = None,
+    watermarking_skip_mask: Tensor | None = None,
+    watermark_key: int | None = None,
+    fly_window_size: int = 0,
+    fly_entropy_threshold: float = 0.3,
+    fly_entropy_top_k: int = 3,
+    skip_masked_vocab_blocks: bool = False,
+    draft_temperature: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    options["synthetic_conditional_rates"] = synthetic_conditional_rates
-    if any(_is_set(options.get(name)) for name in _OTHER_METHODS):
-        return original(f"{_REJECTION}.rejection_sample")(
-            target_logits,
-            draft_logits_cache,
-            draft_sampled,
-            cu_num_logits,
-            pos,
-            idx_mapping,
-            expanded_idx_mapping,
-            expanded_local_pos,
-            temperature,
-            seed,
-            num_speculative_steps,
-            use_fp64=use_fp64,
-            **options,
-        )
+    given = {name: value for name, value in locals().items() if value is not None}
+    if any(_is_set(given.get(name)) for name in _OTHER_METHODS):
+        # vLLM 0.35 has no `draft_temperature`, so it must not be passed as None.
+        given["draft_logits_cache"] = draft_logits_cache
+        return original(f"{_REJECTION}.rejection_sample")(**given)
 
+    if draft_temperature is None:
+        draft_temperature = temperature
     if draft_logits_cache is not None:
         # The vocabularies may differ in padding.
         target_logits = target_logits[:, : draft_logits_cache.values.shape[-1]]
@@ -75,7 +74,7 @@ def rejection_sample(
                 logits,
                 drafts,
                 _cached_logits(draft_logits_cache, slot),
-                float(temperatures[slot]),
+                float(draft_temperature[slot]),
                 int(seeds[slot]),
                 positions[start:end],
                 use_fp64,
@@ -107,7 +106,7 @@ def _verify_by_ratio(
     logits: Tensor,  # [len(drafts) + 1, vocab_size]
     drafts: list[int],  # -1 is a placeholder
     draft_logits: Tensor | None,  # [num_steps, at least vocab_size], before temperature
-    temperature: float,
+    draft_temperature: float,
     seed: int,
     positions: list[int],
     use_fp64: bool,
@@ -127,7 +126,7 @@ def _verify_by_ratio(
             q = np.zeros_like(p)
             q[draft] = 1
         else:
-            scaled = draft_logits[step, : len(p)].float() / temperature
+            scaled = draft_logits[step, : len(p)].float() / draft_temperature
             q = scaled.softmax(0).numpy()
         if not p[draft] > _uniform(seed, positions[step]) * q[draft]:
             residual = np.log(p - q, where=p > q, out=np.full_like(p, -np.inf))

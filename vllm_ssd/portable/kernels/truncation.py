@@ -14,28 +14,29 @@ def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> 
             np.putmask(row, row < row.max() + np.log(ratio), -np.inf)
 
 
-@replaces_launcher("vllm.v1.sample.ops.topk_topp_triton")
-def apply_top_k_top_p_triton(
+@replaces_launcher("vllm.v1.sample.ops.topk_topp_sampler")
+def apply_top_k_top_p(
     logits: Tensor,  # [n, vocab_size] float32
     k: Tensor | None,  # [n]
     p: Tensor | None,  # [n]
-    mask_value: float = -np.inf,
-    has_topp_only_rows: bool = True,
+    has_topp_only_rows: bool = True,  # A hint that vLLM 0.35 gives its kernel.
 ) -> Tensor:
     """Keeps what vLLM's `apply_top_k_top_p_pytorch` keeps, up to a choice among ties.
 
     That function sorts the whole vocabulary; a threshold can be found with less.
     """
+    if k is None and p is None:
+        return logits
     size, vocab_size = logits.shape
     top_ks = [vocab_size] * size if k is None else k.tolist()
     top_ps = [1.0] * size if p is None else p.tolist()
     for row, top_k, top_p in zip(logits.numpy(), top_ks, top_ps, strict=True):
         if top_k < vocab_size or top_p < 1:
-            _truncate(row, top_k, top_p, mask_value)
+            _truncate(row, top_k, top_p)
     return logits
 
 
-def _truncate(row: np.ndarray, top_k: int, top_p: float, mask_value: float) -> None:
+def _truncate(row: np.ndarray, top_k: int, top_p: float) -> None:
     if not np.isfinite(row.max()):
         return
     candidates = row
@@ -48,7 +49,7 @@ def _truncate(row: np.ndarray, top_k: int, top_p: float, mask_value: float) -> N
     dropped = row < threshold
     if num_tied:
         dropped[(row == threshold).nonzero()[0][:num_tied]] = True
-    np.putmask(row, dropped, mask_value)
+    np.putmask(row, dropped, -np.inf)
 
 
 def _top_p_cut(logits: np.ndarray, top_p: float) -> tuple[float, int]:
