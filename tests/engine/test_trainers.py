@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.engines import Engine, RemoteError, ssd, wait_for
 from support.models import random_prompts
+from support.versions import IS_0_35
 
 import vllm_ssd
 
@@ -72,7 +73,9 @@ def test_a_trainers_loop(engine, policies):
     engine.run(lambda llm: llm.sleep())
     assert memory(pid) < awake - (100 << 20)
     engine.run(lambda llm: llm.wake_up(["weights"]))
-    for part in ("layers.0.", "layers.1.", "embed", "lm_head", "model.norm"):
+    # vLLM 0.36 itself refuses an update that leaves out any weight.
+    parts = ("layers.0.", "layers.1.", "embed", "lm_head", "model.norm")
+    for part in parts if IS_0_35 else [""]:
         engine.run(send_weights, new, part)
     assert memory(pid) < awake - (100 << 20)
     engine.run(lambda llm: llm.wake_up(["kv_cache"]))

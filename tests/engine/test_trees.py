@@ -3,7 +3,6 @@
 import logging
 import random
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -346,11 +345,12 @@ def on_a_newer_vllm(model):
 
     from vllm_ssd.compat import versions
 
-    versions.version, log = lambda name: "0.99.0", SimpleNamespace()
-    listen(log)
+    versions.version, said = lambda name: "0.99.0", []
+    # vLLM replaces the handlers as it starts, but not the filters.
+    logging.getLogger("vllm.ssd").addFilter(lambda line: said.append(line.getMessage()))
     Spare()
     llm = LLM(model, speculative_config=ssd(model), **DEFAULTS)
-    llm.heard = log.heard
+    llm.heard = said
     return llm
 
 

@@ -17,8 +17,8 @@ SHORTEST_CONTEXT = 8
 # show, and the long one fills more than one of a kernel's blocks of keys.
 _PROMPTS = 13, 77
 # A row may differ by twice what vLLM's own rows do between two shapes of a pass, as
-# rounding makes them. These bounds are shares of a hidden state's length, and the upper one
-# stays below the 18% that a wrong KV move gives SmolLM2-135M.
+# rounding makes them. These bounds are shares of a hidden state's length, and the
+# upper one stays below the 18% that a wrong KV move gives SmolLM2-135M.
 _TOLERANCE = 0.1, 0.15
 # Rounding may also send one token to another expert. That strikes a row by chance,
 # whereas a fault strikes it in each of these many texts.
