@@ -15,7 +15,7 @@ from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.records import Guesses, Piece
-from vllm_ssd.measure.replay import replay
+from vllm_ssd.measure.table_replay import replay
 
 PAIR = ["--model", "no/target", "--draft", "no/draft"]
 

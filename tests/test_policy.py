@@ -9,7 +9,7 @@ import torch
 from vllm_ssd.drafter.draws import truncate
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.records import Guesses
-from vllm_ssd.measure.replay import best_first, replay, replay_trees
+from vllm_ssd.measure.table_replay import best_first, replay, replay_trees
 from vllm_ssd.policy.chances import Chances, Evidence
 from vllm_ssd.policy.curve import Curve
 from vllm_ssd.policy.keys import FIRST_KEY, key_after

@@ -180,7 +180,7 @@ def _pair(args: argparse.Namespace) -> _Pair:
             "--acceptance."
         )
     from vllm_ssd.measure import prompts
-    from vllm_ssd.measure.replay import replay, replay_trees
+    from vllm_ssd.measure.table_replay import replay, replay_trees
     from vllm_ssd.measure.survey import survey
 
     tokens = prompts.tokenize(prompts.load(args.prompts), args.model, args.engine_args)

@@ -123,7 +123,8 @@ class DraftProbe:
             torch.cat(column)[len(prompt) :] for column in zip(*tops, strict=True)
         )
         columns = tokens[:, 0], log_probs[:, 0], tokens, log_probs
-        yield Guesses(answer[1:], *(column.tolist() for column in columns))
+        guesses = Guesses(answer[1:], *(column.tolist() for column in columns))
+        yield guesses._replace(before=(*prompt, answer[0]))
 
     def times(self, rows: list[int]) -> Iterator[float]:
         """A pass over so many nodes, at the end of the last text read."""

@@ -46,3 +46,4 @@ class Guesses(NamedTuple):
     log_prob: list[float]  # Its confidence in the drafted token.
     candidates: list[list[int]]
     log_probs: list[list[float]]
+    before: tuple[int, ...] = ()  # The prompt, and the first token of its answer.

@@ -1,98 +1,259 @@
-"""Plays a trace of the pair as rounds, for any draft length and budget.
+"""The replay: the real proposer, drafter and rule on simulated time.
 
-Past a rejected token the trace shows the true text and not the draft's, which makes a
-hit rate good to about 0.03.
+Recorded draft scores and target tokens stand in for the two models, and a profile
+gives their costs. See docs/replay.md.
 """
 
-from heapq import heappop, heappush
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from vllm_ssd.measure.budget import Budget
-from vllm_ssd.measure.forecast import Drafting
-from vllm_ssd.measure.records import Guesses
+from vllm_ssd.drafter import sizes
+from vllm_ssd.drafter.blocks import BlockTable
+from vllm_ssd.link.messages import Load, Sampling
+from vllm_ssd.link.proposer import Verified
+from vllm_ssd.link.request import Request
+from vllm_ssd.measure.forecast import Curve
+from vllm_ssd.measure.wire import Pair
+from vllm_ssd.options import Options
+from vllm_ssd.policy.drafts import accepted_rows
+from vllm_ssd.policy.rule import Setting
+from vllm_ssd.policy.width import Wish
 
-Path = tuple[int, ...]  # A node's tokens, from under the root.
-
-
-def replay(trace: list[Guesses], draft_len: int, budget: Budget) -> Drafting:
-    rounds = tokens = hits = branches = 0
-    for text in trace:
-        size = len(text.truth)
-        # Every place where a round could start; the last token stands in past the end.
-        ahead = torch.arange(size)[:, None] + torch.arange(draft_len + 1)
-        ahead = ahead.clamp(max=size - 1)
-        drafts = torch.tensor(text.drafted)[ahead]
-        drafts[:, -1] = -1
-        truth = torch.tensor(text.truth)[ahead]
-        candidates = torch.tensor(text.candidates)[ahead]
-        log_probs = torch.tensor(text.log_probs)[ahead]
-        k, t, log_prob = best_first(candidates, log_probs, drafts, budget.branches)
-        accepted = (drafts == truth).cumprod(dim=1).sum(dim=1, keepdim=True)
-        kept = log_prob > budget.min_log_prob
-        hit = (kept & (k == accepted) & (t == truth.gather(1, accepted))).any(dim=1)
-        start = 0
-        while start < size:
-            gained = min(int(accepted[start]) + 1, size - start)
-            rounds, tokens = rounds + 1, tokens + gained
-            hits, branches = hits + int(hit[start]), branches + int(kept[start].sum())
-            start += gained
-    return Drafting(tokens / rounds, hits / rounds, branches / rounds)
+VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
+_WRONG = 1 << 16  # A useless draft's tokens are the recorded ones plus this.
 
 
-def replay_trees(trace: list[Guesses], size: int, budget: Budget) -> Drafting:
-    """The target verifies the `size` likeliest nodes."""
-    rounds = tokens = hits = branches = depths = 0
-    for text in trace:
-        start = 0
-        while start < len(text.truth):
-            served, outcomes = _likeliest_tree(text, start, size)
-            kept = [
-                path
-                for cost, path in outcomes[: budget.branches]
-                if -cost > budget.min_log_prob
-            ]
-            truth, gained = tuple(text.truth[start:]), 1
-            while gained < len(truth) and truth[:gained] in served:
-                gained += 1
-            rounds, tokens, start = rounds + 1, tokens + gained, start + gained
-            hits, branches = hits + (truth[:gained] in kept), branches + len(kept)
-            depths += max(map(len, served))
-    return Drafting(tokens / rounds, hits / rounds, branches / rounds, depths / rounds)
+class Text(NamedTuple):
+    """A prompt with its answer, and the draft's guesses at each token of the answer."""
+
+    tokens: list[int]
+    candidates: np.ndarray  # [answer, children]; row i guesses the token after i.
+    probs: np.ndarray
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.tokens) - len(self.probs)
 
 
-def _likeliest_tree(
-    text: Guesses, start: int, size: int
-) -> tuple[list[Path], list[tuple[float, Path]]]:
-    """Its nodes, and its outcomes by their negated log chances, the likeliest first."""
-    served, heap = list[Path](), [(0.0, Path())]
-    while heap and len(served) <= size:
-        cost, path = heappop(heap)
-        served.append(path)
-        at = min(start + len(path), len(text.truth) - 1)
-        for token, log_prob in zip(
-            text.candidates[at], text.log_probs[at], strict=True
-        ):
-            heappush(heap, (cost - log_prob, (*path, token)))
-    return served, sorted(heap)
+class Profile(NamedTuple):
+    """A machine's costs. Its curves are in seconds."""
+
+    step: Curve  # By rows.
+    draft_pass: Curve  # By rows, on the drafter's own part of the machine.
+    look_up: Curve  # The worker's host time in a step that drafts, by requests.
+    share: float  # Of the target's speed, what a pass beside it takes.
+    is_gpu: bool  # A GPU has async scheduling, and a CPU has synchronous.
+    noise: float  # The standard deviation of a time's logarithm.
+    lent_speedup: float = 1.0  # Of a pass that the target waits for.
 
 
-def best_first(
-    candidates: Tensor,  # [rounds, K + 1, C], the likeliest tokens at each position
-    log_probs: Tensor,  # [rounds, K + 1, C], that the target picks each of them
-    drafts: Tensor,  # [rounds, K + 1], the served draft, then -1
-    budget: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The likeliest outcomes: tokens accepted, the next token, its log probability."""
-    is_draft = candidates == drafts[..., None]
-    # A draft token outside the candidates is at most as likely as the last of them.
-    accept = torch.where(is_draft, log_probs, log_probs[..., -1:]).amax(dim=-1)
-    accept = accept.masked_fill(drafts < 0, -torch.inf)
-    reach = torch.nn.functional.pad(accept[:, :-1].cumsum(dim=1), (1, 0))
-    # Had the target picked the draft's own token, it would have gone on.
-    scores = (reach[..., None] + log_probs).masked_fill(is_draft, -torch.inf)
-    scores = scores.nan_to_num(-torch.inf, neginf=-torch.inf).flatten(1)
-    log_prob, index = scores.topk(min(budget, scores.shape[1]))
-    tokens = candidates.flatten(1).gather(1, index)
-    return index // candidates.shape[-1], tokens, log_prob
+class Situation(NamedTuple):
+    """What an engine faces for a stretch of time."""
+
+    texts: Sequence[Text]
+    batch: int = 1  # A request arrives as soon as another ends.
+    useless: float = 0.0  # The share of requests whose draft is sure and wrong.
+    drafter_is_dead: bool = False
+    prompt_rows: int = 0  # Those of other prompts, in every step.
+    row_seconds: float = 0.0  # Added to a step for each of its rows.
+    step_slowdown: float = 1.0
+    pass_slowdown: float = 1.0
+    stalls: float = 0.0  # The share of passes that take ten times as long.
+    cap: int = Request.cap  # Each request's `{"ssd": N}`.
+
+
+class RecordedModel:
+    """Stands in for `DraftModel`. A node off the true text borrows the scores of the
+    true text at its position."""
+
+    mixes_rows, num_blocks = True, 1 << 13
+
+    def __init__(
+        self,
+        load: Load,
+        is_gpu: bool,
+        guess: Callable[[int, int], tuple[np.ndarray, np.ndarray]],
+        spend: Callable[[int], object] = lambda rows: None,
+    ) -> None:
+        """`guess` gets a node's seed and position, and `spend` a pass's rows."""
+        self.max_tokens, self.max_nodes = (512, 256) if is_gpu else (64, 64)
+        self.limits = sizes.limits(load, sizes.node_count(load), MAX_LEN, not is_gpu)
+        self.table = BlockTable(load.num_slots, MAX_LEN)
+        self._guess, self._spend = guess, spend
+
+    def read(self, rows: Any, draws: Any, edits: Any) -> tuple[np.ndarray, ...]:
+        self._spend(len(rows.trees))
+        tokens, probs = np.zeros((2, len(rows.depths), 8))
+        seeds, _, positions, *_ = draws.integers.tolist()
+        for node, place in enumerate(zip(seeds, positions, strict=True)):
+            tokens[node], probs[node] = self._guess(*place)
+        return tokens.astype(np.int64), probs, probs[:, :0]
+
+    def keep(self, nodes: np.ndarray, slots: np.ndarray) -> None:
+        """There is no KV to move."""
+
+
+@dataclass
+class _Running:
+    number: int  # In order of arrival. It is also the request's seed.
+    text: Text
+    length: int
+    scheduled: int = 0  # Draft positions in the next step.
+
+    @property
+    def is_new(self) -> bool:
+        return self.length == self.text.prompt_len
+
+
+class Replay(Pair):
+    def __init__(
+        self, profile: Profile, options: Options, width: int = 15, seed: int = 0
+    ) -> None:
+        self.tokens = self.steps = 0
+        # This leaves out the target's time on prompts and the machine's drift, which
+        # are the same under every setting.
+        self.seconds = 0.0
+        self.running: dict[int, _Running] = {}  # By slot.
+        self._profile, self._situation = profile, Situation(())
+        self._rng, self._drift = np.random.default_rng(seed), 0.0
+        self._texts: list[Text] = []  # By request number.
+        self._branches = options.shape != "chain" and not options.needs_chains
+        self._fixed_width = None if options.fallback == "auto" else width
+        # Async scheduling hears of a width one step later than synchronous does.
+        self._wishes = deque([Wish(width, 8, {})] * (1 + profile.is_gpu))
+        self._busy_seconds = self._look_up_seconds = 0.0
+        self._is_waiting = False
+        load = Load({}, vars(options) | {"fallback": "auto"}, SLOTS, width, 0, VOCAB, False)
+        knee = 192 if profile.is_gpu else 12
+        share = profile.share * (options.overlap is not True)
+        overlap = options.overlap is not False
+        setting = Setting(width, not profile.is_gpu, share, overlap, knee, knee)
+        model = RecordedModel(load, profile.is_gpu, self._guess, self._spend)
+        super().__init__(load, options, model, setting)
+
+    def enter(self, situation: Situation) -> None:
+        """The running requests go on, but for those that the new batch has no room
+        for."""
+        if situation.drafter_is_dead:
+            self.supervisor.connection = None
+        elif self._situation.drafter_is_dead:
+            self.restart()
+        self._situation = situation
+        for slot in list(self.running)[situation.batch :]:
+            self._finish(slot)
+
+    def step(self) -> None:
+        self._admit()
+        began, running = self.now, self.running.values()
+        decoding = sum(1 + one.scheduled for one in running)
+        prompts = self._situation.prompt_rows
+        prompts += sum(one.length - 1 for one in running if one.is_new)
+        prompt_seconds = self._verify(decoding, prompts)
+        self._propose(list(map(self._accept, self.running)), decoding, prompts)
+        for slot, one in list(self.running.items()):
+            if one.length == len(one.text.tokens):
+                self._finish(slot)
+        self.seconds += (self.now - began - prompt_seconds) / np.exp(self._drift)
+        self.steps += 1
+
+    def receive(self, timeout: float = 0.0) -> list[Any]:
+        self.now, self._look_up_seconds = self.now + self._look_up_seconds, 0.0
+        self._is_waiting = timeout > 0
+        self._run_drafter(self.now)
+        end = self.now + timeout
+        while not self.replies.queue and self.drafter_now < end:
+            self._run_drafter(min(end, self.drafter_now + timeout / 100))
+        if timeout:
+            self.now = max(self.now, min([end, *(at for at, _ in self.replies.queue)]))
+        self._is_waiting = False
+        return self.replies.take(self.now)
+
+    def _admit(self) -> None:
+        situation = self._situation
+        free = (slot for slot in range(SLOTS) if slot not in self.running)
+        for slot in itertools.islice(free, situation.batch - len(self.running)):
+            number = len(self._texts)
+            text = situation.texts[number % len(situation.texts)]
+            self._texts.append(text)
+            self.running[slot] = _Running(number, text, text.prompt_len)
+            request = Request(text.tokens[: text.prompt_len], Sampling(0.0, number))
+            request.branches, request.cap = self._branches, situation.cap
+            self.proposer.add(slot, request)
+
+    def _finish(self, slot: int) -> None:
+        del self.running[slot]
+        self.proposer.remove(slot)
+
+    def _verify(self, decoding: int, prompts: int) -> float:
+        """Gives the seconds that the prompts added."""
+        profile, situation = self._profile, self._situation
+        self._drift = 0.98 * self._drift + 0.4 * profile.noise * self._rng.normal()
+        scale = situation.step_slowdown * self._noise()
+        alone, whole = (
+            scale * (profile.step(rows) + situation.row_seconds * rows)
+            for rows in (decoding, decoding + prompts)
+        )
+        # The time that is lost to the drafter gives it longer to work.
+        added = whole
+        while added > 1e-6:
+            self.now, busy = self.now + added, self._busy_seconds
+            self._run_drafter(self.now)
+            added = profile.share * (self._busy_seconds - busy)
+        return whole - alone
+
+    def _accept(self, slot: int) -> Verified:
+        one, request = self.running[slot], self.proposer.requests[slot]
+        draft = request.draft[: one.scheduled]
+        truth = one.text.tokens[one.length : -1][: len(draft)]
+        accepted = len(accepted_rows(draft, truth))
+        one.length += accepted + 1
+        self.tokens += accepted + 1
+        new = one.text.tokens[len(request.tokens) : one.length]
+        return Verified(slot, new, accepted, one.scheduled, one.number)
+
+    def _propose(self, batch: list[Verified], decoding: int, prompts: int) -> None:
+        is_async, wish = self._profile.is_gpu, self._wishes.popleft()
+        width = wish.width_for(len(batch)) if is_async else wish.width
+        if self._fixed_width is not None:
+            width = self._fixed_width
+        counts, rows = [0] * len(batch), 0 if prompts else decoding
+        if width or decoding > len(batch):
+            self._look_up_seconds = self._profile.look_up(len(batch))
+            counts = self.proposer.propose(batch, width, rows)[1].tolist()
+            self.now, self._look_up_seconds = self.now + self._look_up_seconds, 0.0
+        else:
+            self.proposer.rest(rows)
+        for one, count in zip(self.running.values(), counts, strict=True):
+            one.scheduled = width if is_async else count
+        self._wishes.append(Wish(self.proposer.rule.width(len(batch)), len(batch), {}))
+
+    def _guess(self, number: int, position: int) -> tuple[np.ndarray, np.ndarray]:
+        text = self._texts[number]
+        row = min(max(0, position - text.prompt_len), len(text.probs) - 1)
+        # Multiples of this fraction spread the useless requests evenly.
+        is_useless = number * 0.618 % 1 < self._situation.useless
+        return text.candidates[row] + _WRONG * is_useless, text.probs[row]
+
+    def _spend(self, rows: int) -> None:
+        profile, situation = self._profile, self._situation
+        seconds = profile.draft_pass(rows) * situation.pass_slowdown * self._noise()
+        if self._is_waiting:
+            seconds /= profile.lent_speedup
+        if self._rng.random() < situation.stalls:
+            seconds *= 10
+        self.drafter_now += seconds
+        self._busy_seconds += seconds
+
+    def _noise(self) -> float:
+        return np.exp(self._drift + self._profile.noise * self._rng.normal())
+
+    def _run_drafter(self, until: float) -> None:
+        while self.drafter_now < until and not self._situation.drafter_is_dead:
+            if not self.one_pass():
+                self.drafter_now = min([until, *(at for at, _ in self.outcomes.queue)])
+        self.drafter_now = max(self.drafter_now, until)

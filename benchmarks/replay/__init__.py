@@ -1,0 +1,1 @@
+"""Judges the rule on simulated time. See docs/replay.md."""

@@ -1,0 +1,125 @@
+"""The machines and the situations in which the rule is judged.
+
+docs/replay.md gives the source of each cost.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_ssd.measure.forecast import Curve
+from vllm_ssd.measure.replay import Profile, Situation, Text
+
+TRACE = Path(__file__).with_name("trace.npz")
+# The steps in which the rule must recover from a change that it is told of, and from
+# one that only a probe can find.
+TOLD, PROBED = 60, 300
+
+
+def _ms(points: dict[int, float]) -> Curve:
+    return Curve({rows: ms / 1000 for rows, ms in points.items()})
+
+
+_GPU_PASS = _ms({1: 2.5, 32: 2.7, 256: 4.6, 1024: 14})
+_GPU_LOOK_UP = _ms({1: 0.47, 8: 1.26, 32: 3.7})
+_CPU_PASS = _ms({1: 13, 4: 17, 8: 26, 16: 47, 32: 87})
+_CPU_LOOK_UP = _ms({1: 3, 16: 6})
+PROFILES = {
+    "own GPU": Profile(
+        _ms({1: 18.3, 128: 21, 256: 27, 1024: 75}),
+        *(_GPU_PASS, _GPU_LOOK_UP),
+        share=0.0,
+        is_gpu=True,
+        noise=0.02,
+    ),
+    "shared GPU": Profile(
+        _ms({1: 25, 128: 28, 256: 35, 1024: 120}),
+        *(_GPU_PASS, _GPU_LOOK_UP),
+        share=1.0,
+        is_gpu=True,
+        noise=0.02,
+    ),
+    "cheap rows": Profile(
+        _ms({1: 330, 4: 345, 8: 367, 16: 409, 64: 660}),
+        *(_CPU_PASS, _CPU_LOOK_UP),
+        share=0.0,
+        is_gpu=False,
+        noise=0.05,
+    ),
+    "dear rows": Profile(
+        _ms({1: 107, 4: 123, 8: 188, 16: 340, 32: 688, 64: 1277}),
+        *(_CPU_PASS, _CPU_LOOK_UP),
+        share=0.5,
+        is_gpu=False,
+        noise=0.05,
+        lent_speedup=1.4,
+    ),
+}
+
+
+class Case(NamedTuple):
+    """The engine makes `lead_in` tokens in one situation, and is judged in the next."""
+
+    before: Situation
+    after: Situation
+    steps: int = TOLD  # That it has to recover.
+    lead_in: int = 400
+    loads_draft: bool = False  # `load_draft` is called between the two.
+    overlap: bool | str = "auto"
+
+    @property
+    def stretch(self) -> tuple[int, int]:
+        """The tokens that are timed. Even plain decoding has had `steps` by then."""
+        first = self.lead_in + self.steps * self.after.batch
+        return first, first + 2000 + 250 * self.after.batch
+
+
+@cache
+def texts(temperature: int) -> tuple[Text, ...]:
+    with np.load(TRACE) as trace:
+        names = [name for name in trace if name.startswith(f"{temperature}/")]
+        return tuple(
+            Text(
+                trace[name].tolist(),
+                trace[name.replace("tokens", "candidates")].astype(np.int64),
+                trace[name.replace("tokens", "probs")].astype(float),
+            )
+            for name in names
+            if name.endswith("tokens")
+        )
+
+
+def cases(profile: Profile) -> dict[str, Case]:
+    one = Situation(texts(0))
+    useless, many = one._replace(useless=1.0), one._replace(batch=64)
+    # A row then costs three tenths of a step, as 30 ms does beside 100.
+    dear = one._replace(row_seconds=0.3 * profile.step(1))
+    busy = one._replace(batch=4, prompt_rows=128 if profile.is_gpu else 16)
+    slow = one._replace(pass_slowdown=20)
+    steady = {
+        "1 request": one,
+        "temperature 1": Situation(texts(1)),
+        "4 requests": one._replace(batch=4),
+        "16 requests": one._replace(batch=16),
+        "half are hopeless": one._replace(batch=4, useless=0.5),
+        "passes stall": one._replace(stalls=0.03),
+        "no request wants drafts": one._replace(batch=16, cap=0),
+    }
+    return {name: Case(s, s) for name, s in steady.items()} | {
+        "load rises to 64": Case(one, many),
+        "load falls to 1": Case(many, one, lead_in=8000),
+        "the drafter dies": Case(one, one._replace(drafter_is_dead=True)),
+        "the drafter is back": Case(one._replace(drafter_is_dead=True), one),
+        "load_draft mends the draft": Case(useless, one, TOLD, 1300, loads_draft=True),
+        "the draft turns useful": Case(useless, one, PROBED, 1300),
+        "the draft turns useless": Case(one, useless, PROBED),
+        "useless, with overlap": Case(useless, useless, overlap=True),
+        "rows turn dear": Case(one, dear, PROBED),
+        "rows turn cheap": Case(dear, one, PROBED),
+        "passes turn slow": Case(one, slow, PROBED),
+        "passes turn quick": Case(slow, one, PROBED),
+        "the machine recovers": Case(slow._replace(step_slowdown=3), one, PROBED),
+        "a prompt in every step": Case(busy._replace(batch=64), busy, lead_in=8000),
+    }

@@ -1,0 +1,49 @@
+"""Plays a case under the rule or under a fixed setting, and compares the speeds."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.replay.cases import Case
+from vllm_ssd.measure.replay import Profile, Replay
+from vllm_ssd.options import Options
+
+_NO_DEADLINE = 3_600_000
+_RECOVERY_TOKENS = 500  # And 50 more for each request.
+
+
+class Run(NamedTuple):
+    """The tokens and seconds so far, after each step since the case's change."""
+
+    tokens: list[int]
+    seconds: list[float]
+
+    def speed(self, first: int, last: int) -> float:
+        start, end = np.interp((first, last), self.tokens, self.seconds)
+        return float((last - first) / (end - start))
+
+
+def play(profile: Profile, case: Case, replay: Replay | None = None) -> Run:
+    options = Options(overlap=case.overlap, timeout_ms=_NO_DEADLINE)  # type: ignore[arg-type]
+    replay = replay or Replay(profile, options)
+    replay.enter(case.before)
+    while replay.tokens < case.lead_in:
+        replay.step()
+    replay.enter(case.after)
+    if case.loads_draft:
+        replay.load_draft()
+    run = Run([], [])
+    while replay.tokens < case.stretch[1]:
+        replay.step()
+        run.tokens.append(replay.tokens)
+        run.seconds.append(replay.seconds)
+    return run
+
+
+def recovery(profile: Profile, case: Case, run: Run) -> float:
+    """The speed once the case's steps are over, as a share of that of an engine which
+    was in the new situation all along. Both are on the same tokens."""
+    first = run.tokens[case.steps - 1]
+    last = min(first + _RECOVERY_TOKENS + 50 * case.after.batch, case.stretch[1])
+    settled = play(profile, case._replace(before=case.after, loads_draft=False))
+    return run.speed(first, last) / settled.speed(first, last)
