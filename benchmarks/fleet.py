@@ -22,17 +22,17 @@ import serving
 from network import seconds_until
 
 from vllm_ssd import cli
-from vllm_ssd.link.address import key_for
-from vllm_ssd.link.dialer import Dialer
-from vllm_ssd.link.fleet import Fleet
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
+from vllm_ssd.fleet.address import key_for
+from vllm_ssd.fleet.client import Fleet
+from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
-from vllm_ssd.link.proposer import Proposer, Verified
 from vllm_ssd.link.request import Request
-from vllm_ssd.options import Options
-from vllm_ssd.policy.drafts import accepted_rows
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.rule import Setting
+from vllm_ssd.sources.model.proposer import Proposer, Verified
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.drafts import accepted_rows
+from vllm_ssd.tree.matches import Matches
 
 _K, _ROUNDS = 15, 25
 _TOTALS = ("rounds", "passes", "rows", "busy_seconds", "model_seconds")
@@ -86,7 +86,7 @@ class Client:
 def hello_of(model: str, draft: str) -> Hello:
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_ssd.worker.traits import traits_of
+    from vllm_ssd.fleet.traits import traits_of
 
     spec = {"method": "ssd", "model": draft}
     config = EngineArgs(model, speculative_config=spec).create_engine_config()

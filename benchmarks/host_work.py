@@ -15,19 +15,19 @@ import numpy as np
 import psutil
 import torch
 
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
 from vllm_ssd.drafter.loop import Drafter
-from vllm_ssd.drafter.model import DraftModel
+from vllm_ssd.drafter.model.model import DraftModel
 from vllm_ssd.link.channel import Channel, Listener
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Load, Ready, Sampling
-from vllm_ssd.link.proposer import Proposer, Verified
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.options import Options
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.rule import Setting
-from vllm_ssd.policy.terms import CHILDREN
+from vllm_ssd.sources.model.proposer import Proposer, Verified
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.matches import Matches
+from vllm_ssd.tree.terms import CHILDREN
 
 _K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
 

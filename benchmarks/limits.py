@@ -37,8 +37,8 @@ class Stopwatch:
 class StepProbe(TimedEngine):
     def __init__(self, *args: Any) -> None:
         from vllm_ssd.link.client import DrafterClient
+        from vllm_ssd.verify.trees import Trees
         from vllm_ssd.worker.speculator import SSDSpeculator
-        from vllm_ssd.worker.trees import Trees
 
         self._watches = ours, waits, products = [Stopwatch() for _ in range(3)]
         for watch, owner, name in (
@@ -53,7 +53,7 @@ class StepProbe(TimedEngine):
 
     def steps(self, rests: bool) -> Iterator[list[float]]:
         """Each step's seconds: in all, in our code, in waits, in matrix products."""
-        from vllm_ssd.policy.width import Width
+        from vllm_ssd.control.width import Width
 
         if rests:
             Width.choose = lambda *args: 0  # type: ignore[method-assign,assignment]

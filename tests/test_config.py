@@ -54,7 +54,7 @@ def test_k_is_optional(tiny, options, k):
 
 
 def test_relaxed_acceptance_says_that_it_is_lossy(tiny, monkeypatch):
-    from vllm_ssd.worker import checks
+    from vllm_ssd.config import checks
 
     said = []
     monkeypatch.setattr(checks.logger, "warning", lambda text, *_: said.append(text))
@@ -98,7 +98,7 @@ def test_trace_replay_is_refused(tiny):
 
 
 def test_pipeline_stages_need_async_scheduling(tiny):
-    from vllm_ssd.worker.checks import check_engine
+    from vllm_ssd.config.checks import check_engine
 
     pair, stages = (tiny("qwen3"), ssd(tiny("qwen3"))), {"pipeline_parallel_size": 2}
     stages["distributed_executor_backend"] = "mp"
@@ -150,8 +150,8 @@ def test_an_eagle_head_is_refused(tiny, tmp_path):
 
 @pytest.mark.parametrize("quantised", ["target", "draft"])
 def test_each_model_keeps_its_own_quantisation(tiny, quantised):
-    from vllm_ssd.options import Options
-    from vllm_ssd.worker import launch
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.sources.model import launch
     from vllm_ssd.worker.placement import Placement
 
     target, draft = (
@@ -224,7 +224,7 @@ def test_a_prefill_instance_that_verifies_nothing_is_not_steered(tiny):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_no_step_gets_more_rows_than_their_logits_have_room_for(is_async):
-    from vllm_ssd.policy.width import Wish
+    from vllm_ssd.control.width import Wish
     from vllm_ssd.worker.scheduler import _Widths
 
     widths = _Widths(15, not is_async)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_ssd.drafter.graphs import Graphs
+from vllm_ssd.drafter.model.graphs import Graphs
 from vllm_ssd.portable.linear import pack_for_onednn
 from vllm_ssd_kernels import native
 from vllm_ssd_kernels.int8_linear import Int8Linear

@@ -13,7 +13,7 @@ from support.server import free_port
 from support.stand_in_cuda import MEMORY
 from support.versions import since_0_36
 
-from vllm_ssd.options import Options
+from vllm_ssd.config.options import Options
 
 ROOT = Path(__file__).parents[1]
 ASYNC_AND_STEERED = {"AsyncScheduler", "SteersWidth"}

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from vllm_ssd.policy.drafts import Drafts, Node, TreeCopy, accepted_rows, text_to_match
-from vllm_ssd.policy.keys import FIRST_KEY, key_after
-from vllm_ssd.policy.matches import Found
-from vllm_ssd.policy.shapes import DEPTH, PARENT, PATH, shapes_of
+from vllm_ssd.tree.drafts import Drafts, Node, TreeCopy, accepted_rows, text_to_match
+from vllm_ssd.tree.keys import FIRST_KEY, key_after
+from vllm_ssd.tree.matches import Found
+from vllm_ssd.verify.shapes import DEPTH, PARENT, PATH, shapes_of
 
 MATCH, STEP = 9, 0.8
 

@@ -20,7 +20,7 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
-from vllm_ssd.policy.terms import WAITING, Terms
+from vllm_ssd.tree.terms import WAITING, Terms
 
 TERMS = Terms(0.0, 1.0, 0.05)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.models import VOCAB
 
-from vllm_ssd.drafter.grammar import Follower
+from vllm_ssd.drafter.constraints.grammar import Follower
 
 PATTERN, EOS = "(yes|no), the answer is [0-9]{3}", 2
 SWITCHES = {"disable_any_whitespace": False, "disable_additional_properties": False}

@@ -16,10 +16,11 @@ from support.guests import HELLO, MAX_LEN, SECRET, K, Shared, Worker
 from support.server import free_port
 from support.simulation import VOCAB
 
-from vllm_ssd.drafter import door
-from vllm_ssd.link import curve, dialer
+from vllm_ssd.fleet import admission as door
+from vllm_ssd.fleet import dialer
+from vllm_ssd.fleet import encryption as curve
+from vllm_ssd.fleet.limits import FRAME_BYTES, MESSAGE_BYTES
 from vllm_ssd.link.channel import Channel, GuestChannel, Listener
-from vllm_ssd.link.limits import FRAME_BYTES, MESSAGE_BYTES
 from vllm_ssd.link.messages import (
     NAME,
     NODE,

@@ -14,8 +14,8 @@ from msgspec.msgpack import encode
 from support.guests import HELLO, Shared
 from support.server import free_port
 
-from vllm_ssd.drafter import monitor
-from vllm_ssd.link.address import KEY, KEY_FILE, host_and_port, key_for
+from vllm_ssd.fleet import monitor
+from vllm_ssd.fleet.address import KEY, KEY_FILE, host_and_port, key_for
 
 SECRET, LOOPBACK = "0123456789abcdef" * 2, "tcp://127.0.0.1:7700"
 

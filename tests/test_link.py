@@ -8,16 +8,16 @@ import time
 import pytest
 from support.engines import is_gone, wait_for
 
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
 from vllm_ssd.link import supervisor
 from vllm_ssd.link.channel import Channel, Listener
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Add, Load, Loading, Remove, Sampling
-from vllm_ssd.link.proposer import Proposer, Verified
 from vllm_ssd.link.request import Request
-from vllm_ssd.options import Options
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.rule import Setting
+from vllm_ssd.sources.model.proposer import Proposer, Verified
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.matches import Matches
 
 
 def test_sending_never_blocks_and_each_client_is_told_apart(tmp_path, monkeypatch):
@@ -60,7 +60,7 @@ import os, sys
 import numpy as np
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import *
-from vllm_ssd.policy.keys import FIRST_KEY, key_after
+from vllm_ssd.tree.keys import FIRST_KEY, key_after
 fault, _, address, heartbeat, _ = sys.argv[1:]
 listener, seen = Listener(address), 0
 while True:

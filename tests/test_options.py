@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ssd.options import Options
+from vllm_ssd.config.options import Options
 
 
 def test_defaults():

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_ssd.drafter.draws import truncate
+from vllm_ssd.control.curve import Curve
+from vllm_ssd.control.width import Wish
+from vllm_ssd.drafter.model.draws import truncate
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.records import Guesses
 from vllm_ssd.measure.table_replay import best_first, replay, replay_trees
-from vllm_ssd.policy.chances import Chances, Evidence
-from vllm_ssd.policy.curve import Curve
-from vllm_ssd.policy.keys import FIRST_KEY, key_after
-from vllm_ssd.policy.matches import Matches, tail_of
-from vllm_ssd.policy.tree import NONE, Forest
-from vllm_ssd.policy.width import Wish
+from vllm_ssd.tree.chances import Chances, Evidence
+from vllm_ssd.tree.forest import NONE, Forest
+from vllm_ssd.tree.keys import FIRST_KEY, key_after
+from vllm_ssd.tree.matches import Matches, tail_of
 
 
 def predict(probs, draft, budget):
@@ -160,7 +160,7 @@ def test_answers_are_shared_only_within_a_scope(first, second, expected):
 
 
 def test_the_oldest_answers_make_room(monkeypatch):
-    monkeypatch.setattr("vllm_ssd.policy.matches.ANSWER_TOKENS", 1 << 14)
+    monkeypatch.setattr("vllm_ssd.tree.matches.ANSWER_TOKENS", 1 << 14)
     matches, texts = Matches(10**6), np.arange(9 * 3020).reshape(9, -1).tolist()
     for index, text in enumerate(texts):
         answer(matches, text[:20], text[20:], bytes([1 + index % 2]))

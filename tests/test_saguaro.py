@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vllm_ssd.measure.cost import Round, tokens_a_round
-from vllm_ssd.policy.shares import Shares, apportion, geometric_shares
+from vllm_ssd.paper.fan_out import Shares, apportion, geometric_shares
 
 
 @pytest.mark.parametrize("acceptance", [0.5, 0.7, 0.9])

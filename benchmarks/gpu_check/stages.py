@@ -23,9 +23,9 @@ _ENGINE: dict[str, Any] = {"load_format": "dummy", "max_model_len": _MAX_LEN}
 
 
 def drafter_pass() -> Figures:
-    from vllm_ssd.drafter.engine import DraftEngine
-    from vllm_ssd.drafter.model import DraftModel
-    from vllm_ssd.worker.launch import draft_backend
+    from vllm_ssd.drafter.model.engine import DraftEngine
+    from vllm_ssd.drafter.model.model import DraftModel
+    from vllm_ssd.sources.model.launch import draft_backend
 
     args = _ENGINE | {"model": setting.checkpoint(setting.DRAFT)}
     args |= {"max_num_batched_tokens": 512, "max_num_seqs": 16}
@@ -46,15 +46,15 @@ def drafter_pass() -> Figures:
 def look_up() -> Figures:
     """What a hit adds to a step, with the draft already in the worker's copy."""
     from vllm_ssd.compat.runner import RequestState
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.control.rule import Setting
     from vllm_ssd.link.client import DrafterClient, Request
-    from vllm_ssd.link.proposer import Proposer
-    from vllm_ssd.options import Options
-    from vllm_ssd.policy.drafts import Node
-    from vllm_ssd.policy.keys import FIRST_KEY, key_after
-    from vllm_ssd.policy.matches import Matches
-    from vllm_ssd.policy.rule import Setting
+    from vllm_ssd.sources.model.look_up import LookUp
+    from vllm_ssd.sources.model.proposer import Proposer
     from vllm_ssd.trace import Trace
-    from vllm_ssd.worker.look_up import LookUp
+    from vllm_ssd.tree.drafts import Node
+    from vllm_ssd.tree.keys import FIRST_KEY, key_after
+    from vllm_ssd.tree.matches import Matches
 
     states = RequestState(1, 64, 64, K, setting.VOCAB, DEVICE)
     states.total_len.gpu.fill_(2)

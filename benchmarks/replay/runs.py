@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.replay.cases import Case
+from vllm_ssd.config.options import Options
 from vllm_ssd.measure.replay import Profile, Replay
-from vllm_ssd.options import Options
 
 _NO_DEADLINE = 3_600_000
 _RECOVERY_TOKENS = 500  # And 50 more for each request.

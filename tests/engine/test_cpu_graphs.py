@@ -8,7 +8,7 @@ import torch
 from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
-from vllm_ssd.drafter.rows import Draws, Rows
+from vllm_ssd.drafter.model.rows import Draws, Rows
 from vllm_ssd.link.messages import Load
 from vllm_ssd_kernels import native
 
@@ -22,8 +22,8 @@ pytestmark = [
 
 
 def load_model(path):
-    from vllm_ssd.drafter.engine import DraftEngine
-    from vllm_ssd.drafter.model import DraftModel
+    from vllm_ssd.drafter.model.engine import DraftEngine
+    from vllm_ssd.drafter.model.model import DraftModel
 
     args = {"model": path, "dtype": "bfloat16", "max_model_len": 160}
     args |= {"max_num_batched_tokens": 40, "max_num_seqs": 40}

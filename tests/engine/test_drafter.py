@@ -11,10 +11,10 @@ from support.bench import MAX_LEN, SLOTS, Bench, K, Loaded
 from support.engines import REAL_CLOCK, Host, wait_for
 from support.models import VOCAB
 
-from vllm_ssd.drafter.draws import SHARPNESS
+from vllm_ssd.drafter.model.draws import SHARPNESS
 from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling, Scope
-from vllm_ssd.link.proposer import Verified
 from vllm_ssd.link.request import Request
+from vllm_ssd.sources.model.proposer import Verified
 
 SETUPS = {
     "windowed": ("windowed", True),
@@ -357,7 +357,7 @@ def captures(loaded):
 
 
 def kinds_of_logits_in_warm_up(loaded):
-    from vllm_ssd.drafter import draws
+    from vllm_ssd.drafter.model import draws
 
     seen, edited, coupled = [], draws.edited, draws.coupled
     with pytest.MonkeyPatch.context() as patch:

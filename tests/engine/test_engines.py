@@ -11,7 +11,7 @@ from support.engines import (
 )
 from support.models import DRAFT, VOCAB, random_prompts
 
-from vllm_ssd.options import Options
+from vllm_ssd.config.options import Options
 
 
 def check(engine, plain, prompts, params, acceptance=0.98):
@@ -153,7 +153,7 @@ def test_stock_speculation_still_works_after_ssd_in_the_process(tiny, plain_llam
         from vllm.v1.worker.gpu import model_runner
 
         from vllm_ssd.compat.sampler import choose_verifier_with
-        from vllm_ssd.worker.verifier import verifier_class
+        from vllm_ssd.verify.verifier import verifier_class
 
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         choose_verifier_with(verifier_class)

@@ -21,7 +21,7 @@ from support.models import VOCAB, random_prompts
 from support.server import free_port
 
 import vllm_ssd
-from vllm_ssd.link.address import key_for
+from vllm_ssd.fleet.address import key_for
 from vllm_ssd.link.channel import GuestChannel
 from vllm_ssd.link.messages import (
     PROTOCOL,
@@ -39,7 +39,7 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
-from vllm_ssd.policy.terms import WAITING, Terms
+from vllm_ssd.tree.terms import WAITING, Terms
 
 pytestmark = pytest.mark.slow
 
@@ -158,8 +158,8 @@ def test_an_engine_cannot_change_the_others_drafter(tiny, local, engines):
 def traits_with(llm, draft):
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_ssd.options import Options
-    from vllm_ssd.worker.traits import traits_of
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.fleet.traits import traits_of
 
     config = EngineArgs(draft, speculative_config=ssd(draft)).create_engine_config()
     return traits_of(config, Options())

@@ -31,7 +31,7 @@ def watched_steps(llm):
     from torch._C import DisableTorchFunction
     from torch.utils._python_dispatch import _disable_current_modes
 
-    from vllm_ssd.worker import trees
+    from vllm_ssd.verify import trees
 
     def on_the_host(kernel):
         """A GPU has a Triton kernel in this one's place."""

@@ -22,7 +22,7 @@ from support.spare import Spare
 from torch.nn.functional import normalize
 
 import vllm_ssd
-from vllm_ssd.policy.shapes import DEPTH, PATH, shapes_of
+from vllm_ssd.verify.shapes import DEPTH, PATH, shapes_of
 
 K, TREE = 19, {"shape": "tree"}  # More rows than tree attention takes in one group.
 SEEDED = {"temperature": 1, "seed": 5, "max_tokens": 50}
@@ -218,7 +218,7 @@ def heard(llm):
 def start_again(llm, fault):
     """The start-up check with a fault. Gives whether trees survive it."""
     from vllm_ssd.compat.rehearsal import Rehearsal
-    from vllm_ssd.worker import trees
+    from vllm_ssd.verify import trees
 
     attention, keep, run = trees.tree_attention, trees.keep_paths, Rehearsal._run
     rows_struck = count()
@@ -278,8 +278,8 @@ def test_a_fault_trips_the_start_up_check(engine, plain, fault, words):
 
 def start_with(llm, feature):
     """Gives what a fresh engine would log of it, with the default shape."""
-    from vllm_ssd.options import Options
-    from vllm_ssd.worker.shape import Shape
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.verify.shape import Shape
 
     worker = worker_of(llm)
     runner, config = worker.model_runner, worker.vllm_config

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from support import oracle, stand_in_graphs
 from support.models import VOCAB
 from support.wire import Pair
+from vllm_ssd.control.rule import Setting
 from vllm_ssd.link.messages import Load
-from vllm_ssd.policy.rule import Setting
 
 K, SLOTS, MAX_LEN = 4, 6, 160
 
@@ -19,7 +19,7 @@ class Loaded:
     def __init__(self, path, tree_attention=True, graphs=False):
         import transformers
 
-        from vllm_ssd.drafter.engine import DraftEngine
+        from vllm_ssd.drafter.model.engine import DraftEngine
 
         args = {"model": path, "dtype": "float32", "enforce_eager": True}
         args |= {"max_model_len": MAX_LEN, "gpu_memory_utilization": 0.1}
@@ -45,7 +45,7 @@ class Loaded:
 
 class Bench(Pair):
     def __init__(self, loaded, blocks=None, **options):
-        from vllm_ssd.drafter.model import DraftModel
+        from vllm_ssd.drafter.model.model import DraftModel
 
         options = {"budget": 4, "fallback": "wait", "staged": False} | options
         load = replace(loaded.load, options=options)

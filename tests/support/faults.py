@@ -27,7 +27,7 @@ def _has(fault):
 
 
 def _shift_positions():
-    from vllm_ssd.drafter.engine import DraftEngine
+    from vllm_ssd.drafter.model.engine import DraftEngine
 
     run = DraftEngine.run_trees
 
@@ -60,7 +60,7 @@ def _keep_rejected_kv():
 
 
 def _use_another_seed():
-    from vllm_ssd.drafter.rows import Samplers
+    from vllm_ssd.drafter.model.rows import Samplers
 
     of = Samplers.of
 

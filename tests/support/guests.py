@@ -6,19 +6,19 @@ import time
 from support.engines import wait_for
 from support.server import free_port
 from support.simulation import VOCAB, Model, text
-from vllm_ssd.drafter.door import Door
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
 from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.fleet.admission import Door
+from vllm_ssd.fleet.client import Fleet
+from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.channel import Listener
-from vllm_ssd.link.dialer import Dialer
-from vllm_ssd.link.fleet import Fleet
 from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load, Ready, Sampling
-from vllm_ssd.link.proposer import Proposer, Verified
 from vllm_ssd.link.request import Request
-from vllm_ssd.options import Options
-from vllm_ssd.policy.drafts import accepted_rows
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.rule import Setting
+from vllm_ssd.sources.model.proposer import Proposer, Verified
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.drafts import accepted_rows
+from vllm_ssd.tree.matches import Matches
 
 K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours", "verify": "coupled"}
 SECRET = "0123456789abcdef" * 2

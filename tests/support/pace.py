@@ -32,7 +32,7 @@ def register():
 
 def _slow_the_target():
     from vllm_ssd.link import client
-    from vllm_ssd.link.proposer import Proposer
+    from vllm_ssd.sources.model.proposer import Proposer
 
     propose = Proposer.propose
 
@@ -60,7 +60,7 @@ def _is_working(client):
 
 
 def _tell_the_rule():
-    from vllm_ssd.policy.rule import Rule
+    from vllm_ssd.control.rule import Rule
 
     start, observe_step = Rule.__init__, Rule.observe_step
     observe_pass = Rule.observe_pass

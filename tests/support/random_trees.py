@@ -7,8 +7,8 @@ import random
 
 import numpy as np
 
-from vllm_ssd.policy.drafts import Drafts, Row
-from vllm_ssd.policy.matches import Found
+from vllm_ssd.tree.drafts import Drafts, Row
+from vllm_ssd.tree.matches import Found
 
 _VOCAB = 49152
 

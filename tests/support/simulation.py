@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from support.wire import Pair
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
+from vllm_ssd.control.width import Wish
 from vllm_ssd.drafter import loop, sizes
-from vllm_ssd.drafter.blocks import BlockTable
-from vllm_ssd.link import client, proposer
+from vllm_ssd.drafter.kv.blocks import BlockTable
+from vllm_ssd.link import client
 from vllm_ssd.link.messages import Load, Sampling
-from vllm_ssd.link.proposer import Verified
 from vllm_ssd.link.request import Request
-from vllm_ssd.options import Options
-from vllm_ssd.policy.drafts import accepted_rows
-from vllm_ssd.policy.rule import Setting
-from vllm_ssd.policy.terms import CHILDREN
-from vllm_ssd.policy.width import Wish
+from vllm_ssd.sources.model import proposer
+from vllm_ssd.sources.model.proposer import Verified
+from vllm_ssd.tree.drafts import accepted_rows
+from vllm_ssd.tree.terms import CHILDREN
 
 VOCAB, LENGTH, SLOTS = 1_000_000, 16_384, 64
 HOPELESS = 1000  # A text with a seed from here on has a draft that is sure and wrong.

@@ -151,8 +151,10 @@ def _worker(pickled):
     )
     import_module(spec.speculator_config.speculator_class.rpartition(".")[0])
 
-    from vllm_ssd.options import Options
-    from vllm_ssd.worker import checks, launch, shape
+    from vllm_ssd.config import checks
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.sources.model import launch
+    from vllm_ssd.verify import shape
     from vllm_ssd.worker.placement import place
 
     checks.check_engine(config)
@@ -172,7 +174,7 @@ def _worker(pickled):
 def _drafter(load):
     from vllm.platforms import current_platform
 
-    from vllm_ssd.drafter.config import draft_config
+    from vllm_ssd.drafter.model.config import draft_config
 
     config = draft_config(load)
     backend = config.attention_config.backend

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import msgspec
 
+from vllm_ssd.config.options import Options
 from vllm_ssd.drafter.loop import Drafter
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Ready, ToDrafter, ToWorker
-from vllm_ssd.link.proposer import Proposer
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.options import Options
-from vllm_ssd.policy.matches import Matches
+from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.matches import Matches
 
 
 class Lane:

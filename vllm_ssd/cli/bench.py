@@ -9,8 +9,8 @@ from typing import Any
 
 from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, whole
+from vllm_ssd.config.options import MAX_BUDGET, METHOD, Options
 from vllm_ssd.measure.contenders import HARDWARE, Contender, assign_hardware
-from vllm_ssd.options import MAX_BUDGET, METHOD, Options
 
 _METHODS = ("plain", "ngram", "suffix", "draft_model", METHOD)
 _K, _STOCK_K = "num_speculative_tokens", [3, 5]

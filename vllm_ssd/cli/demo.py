@@ -7,8 +7,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_ssd.cli import arguments
+from vllm_ssd.config.options import METHOD
 from vllm_ssd.measure.contenders import EQUAL, HARDWARE, OWN, Contender, assign_hardware
-from vllm_ssd.options import METHOD
 
 if TYPE_CHECKING:
     from vllm_ssd.measure.process import Remote

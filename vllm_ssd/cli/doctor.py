@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ssd import portable
 from vllm_ssd.cli import arguments
+from vllm_ssd.cli.errors import explain
 from vllm_ssd.compat import versions
-from vllm_ssd.errors import explain
-from vllm_ssd.options import METHOD, Options
+from vllm_ssd.config.options import METHOD, Options
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -159,8 +159,8 @@ class _Doctor:
         return replace(saved, speculative_config=spec, **args.engine_args)
 
     def _pair(self) -> Finding:
+        from vllm_ssd.config import checks
         from vllm_ssd.measure.size import flops
-        from vllm_ssd.worker import checks
 
         self._config = config = self._engine_args().create_engine_config()
         checks.check_engine(config)
@@ -188,7 +188,7 @@ class _Doctor:
     def _place(self) -> Finding:
         import torch
 
-        from vllm_ssd.worker.launch import describe_host
+        from vllm_ssd.sources.model.launch import describe_host
         from vllm_ssd.worker.placement import place
 
         config = self._config

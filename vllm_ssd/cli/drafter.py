@@ -6,8 +6,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vllm_ssd.cli.arguments import json_object, number, whole
-from vllm_ssd.link.address import host_and_port, key_for
-from vllm_ssd.options import METHOD, Options
+from vllm_ssd.config.options import METHOD, Options
+from vllm_ssd.fleet.address import host_and_port, key_for
 
 if TYPE_CHECKING:
     from vllm_ssd.link.messages import Load
@@ -58,7 +58,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from vllm_ssd.drafter.standalone import Standalone
+    from vllm_ssd.fleet.standalone import Standalone
 
     (_, port), key = host_and_port(args.listen), key_for(args.listen)
     address = args.listen.replace("//localhost:", "//127.0.0.1:")
@@ -79,10 +79,10 @@ def load_of(args: argparse.Namespace, address: str, key: str) -> "Load":
     from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
 
+    from vllm_ssd.fleet.traits import traits_of
     from vllm_ssd.link.messages import Invitation
-    from vllm_ssd.worker import launch
+    from vllm_ssd.sources.model import launch
     from vllm_ssd.worker.placement import Placement
-    from vllm_ssd.worker.traits import traits_of
 
     spec = args.speculative_config | {"method": METHOD, "model": args.model}
     # The engines' config may be pasted whole, with this drafter's address in it.

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, number, whole
+from vllm_ssd.config.options import MAX_BUDGET, METHOD
 from vllm_ssd.measure.budget import MAX_AUTO_BUDGET, Budget, auto_budget
 from vllm_ssd.measure.cost import tokens_a_round
 from vllm_ssd.measure.forecast import MISS_EXPONENT, Curve, Drafting, Forecast
-from vllm_ssd.options import MAX_BUDGET, METHOD
 
 _GIVEN_BUDGET = 16  # The one at which --hit-rate holds.
 
@@ -180,8 +180,8 @@ def _pair(args: argparse.Namespace) -> _Pair:
             "--acceptance."
         )
     from vllm_ssd.measure import prompts
-    from vllm_ssd.measure.table_replay import replay, replay_trees
     from vllm_ssd.measure.survey import survey
+    from vllm_ssd.measure.table_replay import replay, replay_trees
 
     tokens = prompts.tokenize(prompts.load(args.prompts), args.model, args.engine_args)
     spec = {

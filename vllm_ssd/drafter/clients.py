@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_ssd.policy.terms import Terms
+from vllm_ssd.tree.terms import Terms
 
 _KEEP = 0.9  # Of the usage, with each pass.
 _PASS_ROWS = 12  # A pass costs about this many rows more, which its clients share.

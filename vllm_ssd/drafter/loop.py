@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vllm_ssd.config.options import Options
 from vllm_ssd.drafter.clients import Client, Clients
-from vllm_ssd.drafter.constraints import Constrainer
-from vllm_ssd.drafter.door import Door
+from vllm_ssd.drafter.constraints.constrainer import Constrainer
+from vllm_ssd.drafter.kv.roster import Roster
+from vllm_ssd.drafter.model.rows import Samplers, lay_out
 from vllm_ssd.drafter.replies import Replies
-from vllm_ssd.drafter.roster import Roster
-from vllm_ssd.drafter.rows import Samplers, lay_out
 from vllm_ssd.drafter.turns import Turn, Turns
+from vllm_ssd.fleet.admission import Door
 from vllm_ssd.link.channel import LinkError, Listener
 from vllm_ssd.link.lifetime import beating
 from vllm_ssd.link.messages import (
@@ -31,14 +32,13 @@ from vllm_ssd.link.messages import (
     Sleep,
     Step,
 )
-from vllm_ssd.options import Options
-from vllm_ssd.policy.grower import Grower
-from vllm_ssd.policy.terms import CHILDREN
 from vllm_ssd.portable.cores import CoreSwitch
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.grower import Grower
+from vllm_ssd.tree.terms import CHILDREN
 
 if TYPE_CHECKING:
-    from vllm_ssd.drafter.model import DraftModel
+    from vllm_ssd.drafter.model.model import DraftModel
 
 _IDLE_BEAT_SECONDS = 0.5
 _CHORE_SECONDS = 300  # After this long, one counts as hung.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vllm_ssd.drafter.clients import Clients
-from vllm_ssd.drafter.roster import Roster
+from vllm_ssd.drafter.kv.roster import Roster
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import NAME, NODE, Plan, Read
 

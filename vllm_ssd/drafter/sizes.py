@@ -1,8 +1,8 @@
 """How much the drafter holds and reads, which the pool's size and the pass share."""
 
+from vllm_ssd.config.options import AUTO_BUDGET, Options
 from vllm_ssd.link.messages import Load
-from vllm_ssd.options import AUTO_BUDGET, Options
-from vllm_ssd.policy.grower import Limits, tree_depth
+from vllm_ssd.tree.grower import Limits, tree_depth
 
 BLOCK_SIZE = 16
 _NODES_A_REQUEST, _MAX_NODES = 256, 4096

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
-from vllm_ssd.drafter.door import Door
-from vllm_ssd.drafter.engine import DraftEngine
 from vllm_ssd.drafter.loop import Drafter
-from vllm_ssd.drafter.model import DraftModel
+from vllm_ssd.drafter.model.engine import DraftEngine
+from vllm_ssd.drafter.model.model import DraftModel
+from vllm_ssd.fleet.admission import Door
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import Load, Ready
-from vllm_ssd.policy.grower import rehearse
+from vllm_ssd.tree.grower import rehearse
 
 
 @contextmanager

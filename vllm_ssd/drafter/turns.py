@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from vllm_ssd.drafter.clients import Clients
-from vllm_ssd.drafter.roster import Roster
+from vllm_ssd.drafter.kv.roster import Roster
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
-from vllm_ssd.policy.grower import Grower
-from vllm_ssd.policy.terms import WAITING
+from vllm_ssd.tree.grower import Grower
+from vllm_ssd.tree.terms import WAITING
 
 if TYPE_CHECKING:
-    from vllm_ssd.drafter.model import DraftModel
+    from vllm_ssd.drafter.model.model import DraftModel
 
 _NOTHING = np.zeros(0, dtype=np.int64)
 

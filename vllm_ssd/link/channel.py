@@ -15,8 +15,8 @@ from msgspec.msgpack import encode
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
-from vllm_ssd.link import curve
-from vllm_ssd.link.limits import FRAME_BYTES, MESSAGE_BYTES
+from vllm_ssd.fleet import encryption as curve
+from vllm_ssd.fleet.limits import FRAME_BYTES, MESSAGE_BYTES
 from vllm_ssd.link.messages import (
     Beat,
     Failed,

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.counters import Counters
-from vllm_ssd.link.dialer import Dialer
 from vllm_ssd.link.messages import (
     NAME,
     NODE,
@@ -30,8 +30,8 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection, Supervisor
-from vllm_ssd.policy.drafts import Node, TreeCopy
-from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms, Timing
+from vllm_ssd.tree.drafts import Node, TreeCopy
+from vllm_ssd.tree.terms import CHILDREN, WAITING, Terms, Timing
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25

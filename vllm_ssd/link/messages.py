@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from vllm_ssd.options import RATIO_SUPPORT
-from vllm_ssd.policy.terms import CHILDREN, WAITING, Terms
+from vllm_ssd.config.options import RATIO_SUPPORT
+from vllm_ssd.tree.terms import CHILDREN, WAITING, Terms
 
 PROTOCOL = 3  # Raise it with any change to these messages, but keep `Hello` readable.
-# A node is known by its key, and so are its children: see `policy/keys.py`.
+# A node is known by its key, and so are its children: see `tree/keys.py`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
     [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vllm_ssd.link.messages import Constraints, Sampling, Scope
-from vllm_ssd.policy.drafts import ROW, TreeCopy
+from vllm_ssd.tree.drafts import ROW, TreeCopy
 
 
 @dataclass(eq=False)

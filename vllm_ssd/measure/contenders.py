@@ -4,7 +4,7 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vllm_ssd.options import METHOD
+from vllm_ssd.config.options import METHOD
 
 if TYPE_CHECKING:
     from vllm_ssd.worker.placement import Placement

@@ -15,9 +15,9 @@ from vllm.sampling_params import RequestOutputKind
 
 import vllm_ssd
 from vllm_ssd.compat.host import cpu_quota
+from vllm_ssd.config.options import METHOD, Options
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.size import flops
-from vllm_ssd.options import METHOD, Options
 from vllm_ssd.worker.cores import TargetCores
 from vllm_ssd.worker.placement import Placement, available_cores
 

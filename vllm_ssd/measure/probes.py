@@ -10,11 +10,11 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_ssd.config.options import Options
 from vllm_ssd.drafter.sizes import BLOCK_SIZE
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.measure.engine import TimedEngine
 from vllm_ssd.measure.records import Answer, Guesses, Setting
-from vllm_ssd.options import Options
 
 _TIMED_PASSES = 5
 
@@ -23,7 +23,7 @@ class TargetProbe(TimedEngine):
     def __init__(self, model: str, spec: dict[str, Any], args: dict[str, Any]) -> None:
         from vllm.engine.arg_utils import EngineArgs
 
-        from vllm_ssd.worker import launch
+        from vllm_ssd.sources.model import launch
         from vllm_ssd.worker.placement import Placement, place
 
         # First, so that a pair that cannot work is refused before the target loads.
@@ -81,8 +81,8 @@ class DraftProbe:
         if cores:
             os.sched_setaffinity(0, cores)
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        from vllm_ssd.drafter.engine import DraftEngine
-        from vllm_ssd.drafter.model import DraftModel
+        from vllm_ssd.drafter.model.engine import DraftEngine
+        from vllm_ssd.drafter.model.model import DraftModel
 
         self._load, self._engine = load, DraftEngine(load)
         self._inference = torch.inference_mode()
@@ -97,7 +97,7 @@ class DraftProbe:
         """What the draft makes of each token of the target's answer but the first."""
         import torch
 
-        from vllm_ssd.drafter.draws import SHARPNESS
+        from vllm_ssd.drafter.model.draws import SHARPNESS
         from vllm_ssd_kernels.noised_topk import noised_topk
 
         text, engine = prompt + answer, self._engine

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import psutil
 
-from vllm_ssd.errors import explain
+from vllm_ssd.cli.errors import explain
 from vllm_ssd.link.lifetime import end_with_parent
 
 _ITEM, _DONE, _ERROR = range(3)

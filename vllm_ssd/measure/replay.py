@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
+from vllm_ssd.control.width import Wish
 from vllm_ssd.drafter import sizes
-from vllm_ssd.drafter.blocks import BlockTable
+from vllm_ssd.drafter.kv.blocks import BlockTable
 from vllm_ssd.link.messages import Load, Sampling
-from vllm_ssd.link.proposer import Verified
 from vllm_ssd.link.request import Request
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.wire import Pair
-from vllm_ssd.options import Options
-from vllm_ssd.policy.drafts import accepted_rows
-from vllm_ssd.policy.rule import Setting
-from vllm_ssd.policy.width import Wish
+from vllm_ssd.sources.model.proposer import Verified
+from vllm_ssd.tree.drafts import accepted_rows
 
 VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
 _WRONG = 1 << 16  # A useless draft's tokens are the recorded ones plus this.
@@ -128,7 +128,9 @@ class Replay(Pair):
         self._wishes = deque([Wish(width, 8, {})] * (1 + profile.is_gpu))
         self._busy_seconds = self._look_up_seconds = 0.0
         self._is_waiting = False
-        load = Load({}, vars(options) | {"fallback": "auto"}, SLOTS, width, 0, VOCAB, False)
+        load = Load(
+            {}, vars(options) | {"fallback": "auto"}, SLOTS, width, 0, VOCAB, False
+        )
         knee = 192 if profile.is_gpu else 12
         share = profile.share * (options.overlap is not True)
         overlap = options.overlap is not False

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_ssd.advice import signs
+from vllm_ssd.config.options import METHOD
 from vllm_ssd.measure.contenders import EQUAL, HARDWARE
 from vllm_ssd.measure.records import Answer, Machine
-from vllm_ssd.options import METHOD
 
 Figures = dict[str, float | None]
 

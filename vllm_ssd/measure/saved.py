@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 import psutil
 
+from vllm_ssd.config.options import METHOD
 from vllm_ssd.measure.contenders import EQUAL, OWN
 from vllm_ssd.measure.results import DECODING, Run
-from vllm_ssd.options import METHOD
 
 FORMAT = 2
 MAX_FILE_BYTES = 64 << 20

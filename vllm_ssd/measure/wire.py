@@ -7,14 +7,15 @@ from typing import Any
 
 import msgspec
 
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
 from vllm_ssd.drafter import loop
-from vllm_ssd.link import client, proposer
+from vllm_ssd.link import client
 from vllm_ssd.link.messages import Load, Ready, ToDrafter, ToWorker
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.options import Options
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.rule import Setting
+from vllm_ssd.sources.model import proposer
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.matches import Matches
 
 
 class Lane:

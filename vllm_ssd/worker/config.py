@@ -8,9 +8,11 @@ from vllm.platforms import current_platform
 
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.config import MethodConfig
-from vllm_ssd.options import Options
-from vllm_ssd.policy.width import MOST_ROWS, ladder
-from vllm_ssd.worker import checks, extension, graph_sizes, launch, metrics
+from vllm_ssd.config import checks
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.width import MOST_ROWS, ladder
+from vllm_ssd.sources.model import launch
+from vllm_ssd.worker import extension, graph_sizes, metrics
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig

@@ -9,8 +9,8 @@ from typing import Any
 from vllm import envs
 
 from vllm_ssd.advice import advise, signs
+from vllm_ssd.config.options import Options
 from vllm_ssd.link.counters import MISS_CAUSES, Counters
-from vllm_ssd.options import Options
 
 logger = logging.getLogger("vllm.ssd")
 

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vllm_ssd.compat import server
+from vllm_ssd.config.options import METHOD
 from vllm_ssd.link.counters import MISS_CAUSES
-from vllm_ssd.options import METHOD
 
 Stats = Mapping[str, Any]
 

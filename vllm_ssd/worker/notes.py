@@ -13,8 +13,8 @@ from vllm_ssd.compat.runner import (
     async_tensor_h2d,
     get_tp_group,
 )
-from vllm_ssd.options import RATIO_SUPPORT
-from vllm_ssd.policy.drafts import Drafts
+from vllm_ssd.config.options import RATIO_SUPPORT
+from vllm_ssd.tree.drafts import Drafts
 
 
 class Served(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from vllm_ssd.options import Options
+from vllm_ssd.config.options import Options
 
 # On a CPU the drafter gets one core in this many.
 _CORES_PER_DRAFTER_CORE = 4

@@ -19,10 +19,10 @@ from vllm_ssd.compat.scheduler import (
     tokens_before_grammar,
     vllms_scheduler,
 )
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.width import MOST_ROWS, Wish, widest
 from vllm_ssd.link.messages import Scope
-from vllm_ssd.options import Options
-from vllm_ssd.policy.width import MOST_ROWS, Wish, widest
-from vllm_ssd.worker.tree_masks import MasksTrees
+from vllm_ssd.verify.masks import MasksTrees
 
 _FIRST_BATCH = 8  # Until the worker has spoken, K is taken to suit this many requests.
 

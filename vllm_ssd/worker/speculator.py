@@ -20,20 +20,22 @@ from vllm_ssd.compat.runner import (
     send_feedback,
 )
 from vllm_ssd.compat.sampler import choose_verifier_with, require_verifier
-from vllm_ssd.link.proposer import Proposer
-from vllm_ssd.options import AUTO_BUDGET, Options
-from vllm_ssd.policy.matches import Matches
-from vllm_ssd.policy.width import Wish
+from vllm_ssd.config import checks
+from vllm_ssd.config.options import AUTO_BUDGET, Options
+from vllm_ssd.control.width import Wish
+from vllm_ssd.sources.model import launch
+from vllm_ssd.sources.model.drafters import OwnDrafter, SharedDrafters
+from vllm_ssd.sources.model.look_up import LookUp
+from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.trace import Trace
-from vllm_ssd.worker import checks, launch, verifier
+from vllm_ssd.tree.matches import Matches
+from vllm_ssd.verify import verifier
+from vllm_ssd.verify.shape import Shape
+from vllm_ssd.verify.trees import Trees
 from vllm_ssd.worker.cores import TargetCores
-from vllm_ssd.worker.drafters import OwnDrafter, SharedDrafters
 from vllm_ssd.worker.log import PeriodicLog, say_choices
-from vllm_ssd.worker.look_up import LookUp
 from vllm_ssd.worker.notes import Confidences, Distributions, Served
 from vllm_ssd.worker.placement import place
-from vllm_ssd.worker.shape import Shape
-from vllm_ssd.worker.trees import Trees
 
 logger = logging.getLogger("vllm.ssd")
 

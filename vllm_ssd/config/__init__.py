@@ -1,0 +1,1 @@
+"""The options, and the checks of a pair of models."""

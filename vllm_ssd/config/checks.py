@@ -1,0 +1,173 @@
+"""Start-up refusals: what SSD cannot do, it does not silently ignore."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, get_args
+
+from vllm_ssd.compat import versions
+from vllm_ssd.compat.config import (
+    SpeculativeMethod,
+    cached_tokenizer_from_config,
+    file_or_path_exists,
+    get_config,
+    get_tokenizer,
+    is_draft_head,
+)
+from vllm_ssd.config.options import Options
+from vllm_ssd.fleet.address import key_for
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+
+logger = logging.getLogger("vllm.ssd")
+
+_RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}  # Transformers' names.
+SHAPES = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("tie_word_embeddings", "quantization_config"),
+)
+_COUPLED = "the verifier samples as plain vLLM does and keeps the matching prefix"
+_OWN_VERIFIER = "speculator_options['verify'] chooses how drafts are verified"
+_ONE_DEVICE = "the drafter runs on one device"
+# Each option's allowed values, and why there are no others.
+_SPECULATIVE_OPTIONS = {
+    "rejection_sample_method": (("standard",), _OWN_VERIFIER),
+    "draft_sample_method": (("greedy",), "drafts use the request's own sampling"),
+    "use_local_argmax_reduction": ((False,), _ONE_DEVICE),
+    "draft_tensor_parallel_size": ((None, 1), _ONE_DEVICE),
+    "draft_decode_context_parallel_size": ((None, 1), _ONE_DEVICE),
+    "prompt_lookup_min": ((None, 0), "it belongs to the method 'ngram'"),
+    "prompt_lookup_max": ((None, 0), "it belongs to the method 'ngram'"),
+}
+
+
+def check_speculative_options(spec: "SpeculativeConfig") -> None:
+    if spec.model in get_args(SpeculativeMethod) and not os.path.isdir(spec.model):
+        raise ValueError(
+            f'{spec.model!r} is a method, and "ssd" needs a draft model: set "model" '
+            f'to its name, or "method" to {spec.model!r}.'
+        )
+    for name, (allowed, reason) in _SPECULATIVE_OPTIONS.items():
+        if (value := getattr(spec, name)) not in allowed:
+            raise ValueError(
+                f'The method "ssd" does not support {name}={value!r}: {reason}. '
+                "Remove it from the speculative config."
+            )
+
+
+def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
+    """Those of our options with vLLM's."""
+    ratio, adaptive = options.verify == "ratio", spec.enable_adaptive_verification
+    if ratio and adaptive:
+        raise ValueError(
+            "enable_adaptive_verification needs 'verify': 'coupled': dropping a draft "
+            "token for its own probability would bias the ratio test."
+        )
+    for address in options.addresses:
+        key_for(address)
+    if versions.is_newer():
+        logger.warning("%s", versions.warning_for_a_newer_vllm())
+    if options.accept_top_k > 1:
+        logger.warning(
+            "SSD is lossy with accept_top_k=%d: the output is not the target model's, "
+            "and depends on the draft and on timing.",
+            options.accept_top_k,
+        )
+
+
+def check_engine(config: "VllmConfig") -> None:
+    """What is settled only after the speculative config is."""
+    stages = config.parallel_config.pipeline_parallel_size
+    if stages > 1 and not config.scheduler_config.async_scheduling:
+        raise ValueError(
+            'The method "ssd" needs async scheduling with pipeline parallelism: '
+            "without it vLLM can schedule a draft before the token that it follows."
+        )
+
+
+def check_pair(spec: "SpeculativeConfig") -> None:
+    target, draft = spec.target_model_config, spec.draft_model_config
+    if target.enable_trace_replay:
+        raise ValueError(
+            f'The method "ssd" does not support enable_trace_replay: {_COUPLED}.'
+        )
+    if target.is_diffusion:
+        raise ValueError(
+            f'The method "ssd" cannot verify for {target.model}: it is a diffusion '
+            "model, with a sampler of its own."
+        )
+    if reason := _why_not_a_draft(spec):
+        raise ValueError(f'The method "ssd" cannot draft with {draft.model}: {reason}.')
+    if has_tokenizers(target, draft):
+        _check_tokenizers(target, draft)
+
+
+def why_not_a_replacement(draft: "ModelConfig", model: str) -> str | None:
+    """Only weights are replaced, so the checkpoint must have the draft's shapes."""
+    try:
+        config = get_config(model, draft.trust_remote_code).get_text_config()
+    except Exception as error:
+        return f"its config cannot be read ({error})"
+    for name in SHAPES:
+        ours, theirs = (getattr(c, name, None) for c in (draft.hf_text_config, config))
+        if ours != theirs:
+            return f"its {name} is {theirs!r}, but the draft's is {ours!r}"
+    return None
+
+
+def has_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> bool:
+    files = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+    return not target.skip_tokenizer_init and any(
+        file_or_path_exists(draft.model, name, draft.revision) for name in files
+    )
+
+
+def _check_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> None:
+    """An id must mean the same to both. Either may have ids that the other lacks."""
+    ours = cached_tokenizer_from_config(target)
+    theirs = get_tokenizer(
+        draft.model, revision=draft.revision, trust_remote_code=draft.trust_remote_code
+    )
+    meanings = {index: token for token, index in theirs.get_vocab().items()}
+    differing = {
+        index: token
+        for token, index in ours.get_vocab().items()
+        if meanings.get(index, token) != token
+    }
+    if not differing:
+        return
+    # Releases of one family rename their reserved tokens, and still draft well.
+    added = {*ours.get_added_vocab().values()} & {*theirs.get_added_vocab().values()}
+    index = min(differing.keys() - added or differing)
+    difference = (
+        f"Token id {index} is {differing[index]!r} for the target {target.model} but "
+        f"{meanings[index]!r} for the draft {draft.model}."
+    )
+    if index not in added:
+        raise ValueError(f"{difference} Choose a draft with the target's tokenizer.")
+    logger.warning("%s Drafts near such special tokens will be rejected.", difference)
+
+
+def is_recurrent(model: "ModelConfig") -> bool:
+    layers = getattr(model.hf_text_config, "layer_types", None) or ()
+    has_such_layers = not _RECURRENT_LAYERS.isdisjoint(layers)
+    return model.is_hybrid or model.has_inner_state or has_such_layers
+
+
+def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
+    draft = spec.draft_model_config
+    # This comes first, since vLLM rewrites a hybrid such as Qwen3.5 into its MTP head.
+    if is_recurrent(draft):
+        return (
+            "its recurrent state cannot be branched. Choose a model with attention "
+            "layers only"
+        )
+    if is_draft_head(spec):
+        return (
+            "it is a head that reads the target's hidden states, which do not exist "
+            "until the verification is over. Choose a standalone model"
+        )
+    if draft.is_encoder_decoder or draft.is_multimodal_model:
+        return "the drafter is given token ids only. Choose a text-only decoder"
+    return None

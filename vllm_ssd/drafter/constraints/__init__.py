@@ -1,0 +1,1 @@
+"""A request's penalties and grammar, applied to each node."""

@@ -1,0 +1,1 @@
+"""The drafter's KV cache."""

@@ -1,0 +1,136 @@
+"""Runs the draft model on sequences, or on the nodes of trees."""
+
+import ctypes
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from vllm.config import VllmConfig
+
+from vllm_ssd.compat.bare_model import BareModel  # isort: skip
+from vllm_ssd.compat.attention import (
+    CustomAttention,
+    allow_custom_attention,
+    writes_cache_in_attention,
+)
+from vllm_ssd.drafter.model.config import INT8_WORKER, draft_config
+from vllm_ssd.link.messages import Load
+from vllm_ssd_kernels.paged import copy_slots, write_slots
+from vllm_ssd_kernels.tree_attention import TreeLayout, has_kernel, tree_attention
+
+
+class DraftEngine:
+    def __init__(self, load: Load) -> None:
+        config = draft_config(load)
+        self._model = model = BareModel(config)
+        if not model.has_one_kind_of_block:
+            raise ValueError(
+                "its layers do not share one kind of KV block, so it cannot be "
+                "branched. Choose a draft with attention layers only."
+            )
+        self.device, self.kv_bytes = model.device, model.kv_bytes
+        self.num_blocks = model.num_blocks
+        self.graph_kind = _graph_kind(config, self.device)
+        self._sleeps_in_vllm: bool = config.model_config.enable_sleep_mode
+        self.max_len: int = config.model_config.max_model_len
+        self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
+        self.vocab_size: int = config.model_config.get_vocab_size()
+        self.has_tree_attention = allow_custom_attention(
+            model.layers.values(),
+            lambda layer: has_kernel(self.device, layer.dtype, layer.head_size),
+        )
+
+    def run_sequences(
+        self,
+        tokens: Tensor,  # [tokens]
+        positions: Tensor,  # [tokens]
+        slots: Tensor,  # [tokens]
+        block_table: Tensor,  # [sequences, blocks] int32
+        rows: list[int],  # [sequences + 1], where each sequence's tokens start
+        lengths: list[int],  # [sequences], with these tokens
+    ) -> Tensor:
+        """One pass on vLLM's attention backend; returns [tokens, hidden]."""
+        metadata = self._model.backend_metadata(
+            positions, slots, block_table, rows, lengths
+        )
+        return self._run(tokens, positions, slots, metadata)
+
+    def run_trees(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: TreeLayout
+    ) -> Tensor:
+        """One pass on tree attention; returns [rows, hidden]."""
+        metadata = dict.fromkeys(self._model.layers, _Trees(layout, slots))
+        return self._run(tokens, positions, slots, metadata)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden)
+
+    def sleep(self) -> None:
+        if self._sleeps_in_vllm:
+            self._model.sleep()
+        elif self.device.type == "cpu":
+            for cache in self._model.caches:
+                _release_pages(cache.untyped_storage())
+
+    def wake(self) -> None:
+        if self._sleeps_in_vllm:
+            self._model.wake_up()
+        for cache in self._model.caches:
+            cache.zero_()  # Padding reads the null block, which must hold no NaN.
+
+    def reload(self, model: str) -> None:
+        self._model.reload(model)
+
+    def copy_slots(self, pairs: Tensor) -> Tensor:
+        """`pairs` is [2, slots]: the sources, then the destinations."""
+        for layer in self._model.layers.values():
+            copy_slots(layer.kv_cache, pairs[0], pairs[1])
+        return pairs
+
+    def _run(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, metadata: dict[str, Any]
+    ) -> Tensor:
+        # The draft's vocabulary may lack the target's padding rows.
+        tokens = tokens.clamp(0, self.vocab_size - 1).int()
+        return self._model.run(tokens, positions, slots, metadata)
+
+
+def _graph_kind(config: VllmConfig, device: torch.device) -> str | None:
+    model = config.model_config
+    if model.enforce_eager:
+        return None
+    if device.type == "cuda":
+        return "CUDA"
+    # A CPU's graph needs our C kernels, which read the layout of a pass as they run.
+    is_portable = config.parallel_config.worker_cls == INT8_WORKER
+    return "CPU" if is_portable and model.dtype == torch.bfloat16 else None
+
+
+def _release_pages(storage: UntypedStorage) -> None:
+    """Its whole pages go back to the system, and read as zeros when next touched."""
+    first = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (storage.data_ptr() + storage.nbytes() - first) // mmap.PAGESIZE
+    pages = ctypes.c_void_p(first), ctypes.c_size_t(max(0, size) * mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
+
+
+@dataclass
+class _Trees(CustomAttention):
+    layout: TreeLayout
+    slots: Tensor
+
+    def attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        output: Tensor,
+    ) -> None:
+        if writes_cache_in_attention(layer):
+            write_slots(cache, self.slots, key, value)
+        scale, window = layer.impl.scale, layer.sliding_window
+        tree_attention(query, cache, self.layout, scale, window, output)

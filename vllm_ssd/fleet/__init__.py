@@ -1,0 +1,1 @@
+"""What only a shared drafter needs, on both sides of the link."""

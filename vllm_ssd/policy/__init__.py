@@ -1,1 +1,0 @@
-"""Decisions made from tensors and numbers alone. It imports no vLLM."""

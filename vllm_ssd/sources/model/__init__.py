@@ -1,0 +1,1 @@
+"""Drafts from a draft model, which runs in the drafter's process."""

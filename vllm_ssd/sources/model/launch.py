@@ -1,0 +1,232 @@
+"""Turns the engine's config into what a drafter and the rule are started with."""
+
+import os
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode, LoadConfig, ModelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_ssd import portable
+from vllm_ssd.compat.config import get_config, get_draft_load_config, rope_overrides
+from vllm_ssd.compat.host import cpu_quota, gpu_memory
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Setting
+from vllm_ssd.link.messages import Load
+from vllm_ssd.worker.placement import Host, Placement, available_cores
+from vllm_ssd.worker.ray_gpu import book_gpu
+
+# The most tokens in one pass, and so the longest that an answer can be held up.
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
+_CPU_KNEE, _GPU_KNEE = 12, 192  # The rows that are first thought to double a time.
+_CPU_KV_BYTES = 1 << 30
+_SHARED_GPU_KV_SHARE = 0.025
+_OWN_GPU_SHARE = 0.85
+# The driver and a display hold some memory even on a GPU that nobody computes on.
+_IDLE_GPU_BYTES, _IDLE_GPU_SHARE = 3 << 29, 0.1
+# These describe the worker's rank, threads or cache, and would mislead the drafter.
+_WORKER_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "VLLM_DP_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE"),
+    *("VLLM_PP_", "VLLM_ELASTIC_EP_", "PROMETHEUS_MULTIPROC_DIR"),
+)
+
+
+def describe_host(
+    config: VllmConfig, device: torch.device, may_book: bool = False
+) -> Host:
+    """With `may_book`, a worker under Ray asks Ray for a spare GPU, if it needs one."""
+    parallel, spec = config.parallel_config, config.speculative_config
+    replica = parallel.data_parallel_rank_local or 0
+    replicas = max(spec.ssd_replicas, replica + 1)
+    host = Host(
+        available_cores(),
+        replica=replica,
+        replicas=replicas,
+        are_siblings=bool(spec.ssd_meeting),
+        cpu_quota=cpu_quota(),
+    )
+    if device.type == "cpu":
+        return host
+    if not current_platform.is_cuda():
+        name = current_platform.device_name  # ROCm's device type is "cuda".
+        raise ValueError(f'The method "ssd" runs on CUDA and CPUs, not on {name}.')
+    visible = range(current_platform.device_count())
+    usable = list(visible)
+    if spec.ssd_device_ids:
+        physical = current_platform.visible_device_id_to_physical_device_id
+        index = {physical(gpu): gpu for gpu in visible}
+        usable = [index[gpu] for gpu in spec.ssd_device_ids if gpu in index]
+    taken = replicas * parallel.local_world_size
+    if parallel.use_ray or parallel.data_parallel_external_lb:
+        taken = len(usable)  # Those that look spare may be other workers'.
+    host = replace(
+        host,
+        gpus=len(visible),
+        target_gpus=[*usable[:taken], device.index],
+        spare_gpus=[gpu for gpu in usable[taken:] if gpu != device.index],
+        own_gpu=device.index,
+        is_busy=spec.ssd_busy_gpus.__contains__ if spec.ssd_meeting else is_busy,
+    )
+    is_auto = Options.parse(spec.speculator_options).draft_device == "auto"
+    if parallel.use_ray and may_book and is_auto:
+        ids = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, visible))
+        gpus = {name: gpu for gpu, name in enumerate(ids.split(","))}
+        if booked := book_gpu(lambda name: name in gpus and not is_busy(gpus[name])):
+            return replace(host, spare_gpus=[gpus[booked]], replica=0, replicas=1)
+    return host
+
+
+def is_busy(gpu: int) -> bool:
+    free, total = gpu_memory(gpu)
+    return total - free > min(_IDLE_GPU_BYTES, _IDLE_GPU_SHARE * total)
+
+
+def load_message(config: VllmConfig, options: Options, placement: Placement) -> Load:
+    max_kv_bytes = _CPU_KV_BYTES if placement.gpu is None else None
+    if placement.shares_gpu:
+        assert placement.gpu is not None
+        max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
+    target = config.model_config
+    return Load(
+        engine_args=_engine_args(config, placement),
+        options=asdict(options),
+        num_slots=config.scheduler_config.max_num_seqs,
+        width=config.num_speculative_tokens,
+        max_kv_bytes=max_kv_bytes,
+        vocab_size=target.get_vocab_size(),
+        use_fp64_gumbel=target.use_fp64_gumbel,
+        lent_cores=placement.target_cores * placement.borrows(options),
+        lent_threads=placement.target_threads * placement.borrows(options),
+        tokenizer={
+            "tokenizer_name": target.tokenizer,
+            # It may be the Hub's subclass of str, which msgspec does not encode.
+            "revision": target.tokenizer_revision and str(target.tokenizer_revision),
+            "tokenizer_mode": target.tokenizer_mode,
+            "trust_remote_code": target.trust_remote_code,
+        },
+        grammar_switches=grammar_switches(config),
+    )
+
+
+def grammar_switches(config: VllmConfig) -> dict[str, bool]:
+    return {
+        name: getattr(config.structured_outputs_config, name)
+        for name in ("disable_any_whitespace", "disable_additional_properties")
+    }
+
+
+def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> Setting:
+    on_cpu, share = current_platform.is_cpu(), float(placement.shares_gpu)
+    if placement.is_shared:
+        share = 0.0
+    elif on_cpu and not placement.target_threads:
+        share = 1.0
+    elif on_cpu and options.borrow_cores:
+        share = placement.threads / (placement.threads + placement.target_threads)
+    # Another host's hardware is first guessed to be of this one's kind.
+    drafts_on_cpu = on_cpu if placement.addresses else placement.gpu is None
+    return Setting(
+        config.num_speculative_tokens,
+        config.speculative_config.speculator_config.trims(config),
+        share * (options.overlap is not True),
+        options.overlap is not False,
+        _CPU_KNEE if on_cpu else _GPU_KNEE,
+        _CPU_KNEE if drafts_on_cpu else _GPU_KNEE,
+        options.verify == "ratio",
+        placement.is_shared,
+    )
+
+
+def environment(placement: Placement) -> dict[str, str]:
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_WORKER_VARIABLES)}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+    env["OMP_NUM_THREADS"] = str(placement.threads)
+    # By default its idle threads spin for milliseconds, on cores that the target needs.
+    env["GOMP_SPINCOUNT"] = "20000"
+    if env.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
+        env["VLLM_LOGGING_LEVEL"] = "ERROR"  # Or the log would show two engines.
+    if placement.gpu is not None:
+        visible = env.get("CUDA_VISIBLE_DEVICES")
+        gpu = visible.split(",")[placement.gpu] if visible else str(placement.gpu)
+        env["CUDA_VISIBLE_DEVICES"] = gpu
+    elif not current_platform.is_cpu():
+        env |= {portable.SWITCH: "1", "CUDA_VISIBLE_DEVICES": ""}
+        if "VLLM_PLUGINS" in env:
+            env["VLLM_PLUGINS"] += ",ssd_portable"
+    return env
+
+
+def draft_backend(gpu: int) -> str | None:
+    """On SM 10.x vLLM prefers FlashInfer, whose cache our kernel cannot read."""
+    major = current_platform.get_device_capability(gpu).major
+    return "TRITON_ATTN" if major == 10 else None
+
+
+def _safe_dtype(draft: ModelConfig, placement: Placement) -> torch.dtype:
+    """The target's, unless that is float16, in which other models can overflow."""
+    if draft.dtype != torch.float16 or draft.quantization:
+        return draft.dtype
+    saved = get_config(
+        draft.model, draft.trust_remote_code, draft.revision, draft.code_revision
+    )
+    if saved.dtype == torch.float16:
+        return torch.float16
+    gpu = placement.gpu
+    has_bfloat16 = gpu is None or current_platform.has_device_capability(80, gpu)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
+    spec, loading = config.speculative_config, get_draft_load_config(config)
+    if loading.load_format == "dummy" and not spec.draft_load_config:
+        # A trainer sends the target's weights later, but never the draft's.
+        loading = LoadConfig(download_dir=loading.download_dir)
+    draft = spec.draft_model_config
+    eager = spec.enforce_eager
+    if eager is None:
+        eager = draft.enforce_eager or (
+            config.compilation_config.mode == CompilationMode.NONE
+            and placement.gpu is None
+            and current_platform.is_cpu()
+        )
+    tokens = _CPU_PASS_TOKENS if placement.gpu is None else _GPU_PASS_TOKENS
+    args = {
+        "model": spec.model,
+        "revision": spec.revision,
+        "code_revision": spec.code_revision,
+        "quantization": spec.quantization,
+        "kv_cache_dtype": spec.kv_cache_dtype,
+        "moe_backend": spec.moe_backend,
+        "attention_backend": spec.attention_backend and spec.attention_backend.name,
+        "dtype": str(_safe_dtype(draft, placement)).removeprefix("torch."),
+        "hf_overrides": rope_overrides(spec) or None,
+        "max_model_len": draft.max_model_len,
+        "trust_remote_code": draft.trust_remote_code,
+        "config_format": draft.config_format,
+        "hf_token": config.model_config.hf_token,
+        "seed": draft.seed,
+        "load_format": loading.load_format,
+        "download_dir": loading.download_dir,
+        "model_loader_extra_config": loading.model_loader_extra_config,
+        "ignore_patterns": loading.ignore_patterns,
+        "safetensors_load_strategy": loading.safetensors_load_strategy,
+        "pt_load_map_location": loading.pt_load_map_location,
+        "use_tqdm_on_load": False,
+        "enforce_eager": eager,
+        "compilation_config": {"cudagraph_mode": "NONE"},
+        "max_num_batched_tokens": tokens,
+        "max_num_seqs": tokens,  # Without tree attention, each node is a sequence.
+    }
+    if placement.gpu is not None:
+        args["enable_sleep_mode"] = config.model_config.enable_sleep_mode or None
+        # vLLM wants this share to be free even when the cache's size is given, and a
+        # drafter that restarts beside the target finds only what it had before.
+        args["gpu_memory_utilization"] = (
+            0.001 if placement.shares_gpu else _OWN_GPU_SHARE
+        )
+        args["attention_backend"] = args["attention_backend"] or draft_backend(
+            placement.gpu
+        )
+    return {name: value for name, value in args.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Nodes, chances and matches. Nothing here knows vLLM or a clock."""

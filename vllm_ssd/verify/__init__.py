@@ -1,0 +1,1 @@
+"""How the target verifies a draft."""
