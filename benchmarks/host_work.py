@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from vllm_ssd.tree.terms import CHILDREN
 
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
@@ -27,7 +28,6 @@ from vllm_ssd.link.supervisor import Connection
 from vllm_ssd.sources.model.proposer import Proposer, Verified
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
-from vllm_ssd.tree.terms import CHILDREN
 
 _K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.guests import K, shared_load
 from support.simulation import Model, text
+from vllm_ssd.tree.terms import WAITING, Terms
 
 from vllm_ssd.drafter.loop import Drafter
 from vllm_ssd.link.messages import (
@@ -20,7 +21,6 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
-from vllm_ssd.tree.terms import WAITING, Terms
 
 TERMS = Terms(0.0, 1.0, 0.05)
 

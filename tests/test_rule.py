@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 from support.simulation import HOPELESS, REPETITIVE, Machine, Phase, Simulation, text
+from vllm_ssd.tree.terms import Timing
 
 from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.tree import chances, drafts, keys, matches, worth
 from vllm_ssd.tree import forest as tree
 from vllm_ssd.tree.grower import rehearse
-from vllm_ssd.tree.terms import Timing
 
 MACHINES = {
     "a spare GPU, async": Machine(200, 0.1, share=0.0, trims=False),

@@ -9,8 +9,7 @@ import os
 from vllm_ssd import portable, trace
 from vllm_ssd.compat.config_keys import before_validation
 from vllm_ssd.compat.versions import refuse_an_older_vllm
-from vllm_ssd.config.options import METHOD, refuse_stray_options
-from vllm_ssd.fleet.address import KEY, KEY_FILE
+from vllm_ssd.config.options import KEY, KEY_FILE, METHOD, refuse_stray_options
 
 
 def register() -> None:

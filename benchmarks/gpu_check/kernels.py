@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm_ssd.tree.terms import CHILDREN
 
 from benchmarks.gpu_check import setting
 from benchmarks.gpu_check.setting import DEVICE, NODES, PAGE, Figures, K, device_us
 from vllm_ssd.config.options import RATIO_SUPPORT
-from vllm_ssd.tree.terms import CHILDREN
 from vllm_ssd_kernels.coupled_accept import coupled_accept
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch

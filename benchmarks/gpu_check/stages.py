@@ -45,11 +45,12 @@ def drafter_pass() -> Figures:
 
 def look_up() -> Figures:
     """What a hit adds to a step, with the draft already in the worker's copy."""
+    from vllm_ssd.sources.model.look_up import LookUp
+
     from vllm_ssd.compat.runner import RequestState
     from vllm_ssd.config.options import Options
     from vllm_ssd.control.rule import Setting
     from vllm_ssd.link.client import DrafterClient, Request
-    from vllm_ssd.sources.model.look_up import LookUp
     from vllm_ssd.sources.model.proposer import Proposer
     from vllm_ssd.trace import Trace
     from vllm_ssd.tree.drafts import Node

@@ -8,7 +8,7 @@ import torch
 from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
-from vllm_ssd.drafter.model.rows import Draws, Rows
+from vllm_ssd.drafter.rows import Draws, Rows
 from vllm_ssd.link.messages import Load
 from vllm_ssd_kernels import native
 

@@ -19,6 +19,7 @@ from support.engines import Engine, RemoteError, ssd, wait_for
 from support.fuzz import spoilt
 from support.models import VOCAB, random_prompts
 from support.server import free_port
+from vllm_ssd.tree.terms import WAITING, Terms
 
 import vllm_ssd
 from vllm_ssd.fleet.address import key_for
@@ -39,7 +40,6 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
-from vllm_ssd.tree.terms import WAITING, Terms
 
 pytestmark = pytest.mark.slow
 

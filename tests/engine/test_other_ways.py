@@ -125,7 +125,6 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
     def build():
         from support.engines import DEFAULTS
         from vllm import LLM
-
         from vllm_ssd.worker.notes import Confidences
 
         # Adaptive verification fixes the width, and so does this fallback.

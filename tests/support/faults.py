@@ -60,7 +60,7 @@ def _keep_rejected_kv():
 
 
 def _use_another_seed():
-    from vllm_ssd.drafter.model.rows import Samplers
+    from vllm_ssd.drafter.rows import Samplers
 
     of = Samplers.of
 

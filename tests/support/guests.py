@@ -9,7 +9,7 @@ from support.simulation import VOCAB, Model, text
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.drafter.loop import Drafter
-from vllm_ssd.fleet.admission import Door
+from vllm_ssd.fleet.admission import Admission
 from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.channel import Listener
@@ -37,16 +37,16 @@ class Shared:
         self.address = address or f"tcp://127.0.0.1:{free_port()}"
         load, self._listener = shared_load(self.address, **invitation), Listener()
         self.drafter = Drafter(load, Model(load, False, lambda rows: 0), self._listener)
-        self.door = Door(load, Ready("", 1.0, 256), MAX_LEN, self._listener)
+        self.admission = Admission(load, Ready("", 1.0, 256), MAX_LEN, self._listener)
         self.drains = self._ends = False
         self._thread = threading.Thread(
-            target=self.drafter.run, args=(self._goes_on, self.door)
+            target=self.drafter.run, args=(self._goes_on, self.admission)
         )
         self._thread.start()
 
     def _goes_on(self):
-        if self.drains and not self.door.is_draining:
-            self.door.drain()
+        if self.drains and not self.admission.is_draining:
+            self.admission.drain()
         return not self._ends
 
     def close(self):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from vllm_ssd.tree.terms import CHILDREN
 
 from support.wire import Pair
 from vllm_ssd.config.options import Options
@@ -19,7 +20,6 @@ from vllm_ssd.link.request import Request
 from vllm_ssd.sources.model import proposer
 from vllm_ssd.sources.model.proposer import Verified
 from vllm_ssd.tree.drafts import accepted_rows
-from vllm_ssd.tree.terms import CHILDREN
 
 VOCAB, LENGTH, SLOTS = 1_000_000, 16_384, 64
 HOPELESS = 1000  # A text with a seed from here on has a draft that is sure and wrong.

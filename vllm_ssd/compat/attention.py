@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.check import require, require_signature, vllm_imports
+from vllm_ssd.compat.check import require, vllm_imports, wrap
 
 with vllm_imports():
-    from vllm.model_executor.layers.attention import Attention, attention
+    from vllm.model_executor.layers.attention import Attention
 
 require(Attention, "impl", "kv_cache", "has_sink", "sliding_window", "get_attn_backend")
 
@@ -18,10 +18,9 @@ _PLAIN_CACHE_BACKENDS = (
     "vllm.v1.attention.backends.flash_attn",
     "vllm.v1.attention.backends.triton_attn",
 )
-_HOOK: Any = getattr(attention, "CustomAttentionMetadata", object)
 
 
-class CustomAttention(_HOOK):
+class CustomAttention:
     """As a pass's metadata, it runs each layer's attention in place of the backend."""
 
     def attend(
@@ -42,9 +41,8 @@ def allow_custom_attention(
     """False unless every layer is plain attention on a plain cache, and suits."""
     if not all(_is_plain(one) and suits(one) for one in layers):
         return False
-    if _HOOK is object:
-        for layer in layers:
-            _route_custom_attention(layer)
+    for layer in layers:
+        _route_custom_attention(layer)
     return True
 
 
@@ -67,9 +65,9 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _route_custom_attention(layer: Attention) -> None:
-    backend_forward = layer.impl.forward
-
+    @wrap(layer.impl)
     def forward(
+        backend_forward: Any,
         layer: Attention,
         query: Tensor,
         key: Tensor,
@@ -84,6 +82,3 @@ def _route_custom_attention(layer: Attention) -> None:
             return backend_forward(*inputs, attn_metadata, output=output, **kwargs)
         attn_metadata.attend(*inputs, output=output)
         return output
-
-    require_signature(backend_forward, forward)
-    layer.impl.forward = forward

@@ -4,7 +4,7 @@ import dis
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, wraps
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, TypeVar
@@ -71,6 +71,24 @@ def require_signature(theirs: Callable[..., Any], ours: Callable[..., Any]) -> N
     expected, found = inspect.signature(ours), inspect.signature(theirs)
     if not _can_stand_in(expected, found):
         raise _other_signature(theirs, [*expected.parameters])
+
+
+def wrap(owner: Any) -> Callable[[Callable[..., Any]], None]:
+    """Decorates a function that takes the place of the owner's own of that name. It is
+    called with that original, and then with the call's arguments."""
+
+    def replace(ours: Callable[..., Any]) -> None:
+        require(owner, ours.__name__)
+        original = getattr(owner, ours.__name__)
+        require_signature(original, partial(ours, original))
+
+        @wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return ours(original, *args, **kwargs)
+
+        setattr(owner, ours.__name__, wrapped)
+
+    return replace
 
 
 def overrides(base: type) -> Callable[[Class], Class]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
-from vllm_ssd.compat.check import require, require_signature, vllm_imports
+from vllm_ssd.compat.check import require, vllm_imports, wrap
 
 with vllm_imports():
     from vllm.config.speculative import _ROPE_HF_OVERRIDE_KEYS, SpeculativeMethod
@@ -21,18 +21,6 @@ with vllm_imports():
         DraftModelSpeculatorConfig,
     )
 
-__all__ = [
-    "MethodConfig",
-    "SpeculativeMethod",
-    "cached_tokenizer_from_config",
-    "file_or_path_exists",
-    "get_config",
-    "get_draft_load_config",
-    "get_tokenizer",
-    "is_draft_head",
-]
-
-require(VllmConfig, "try_verify_and_update_config", "get_decode_cudagraph_query_lens")
 require(
     DraftModelSpeculatorConfig,
     *("configure", "apply_options", "default_model", "max_model_len"),
@@ -88,27 +76,18 @@ def method_of(config: VllmConfig) -> MethodConfig | None:
     return method if isinstance(method, MethodConfig) else None
 
 
-def _add_hooks() -> None:
-    update = VllmConfig.try_verify_and_update_config
-    query_lens = VllmConfig.get_decode_cudagraph_query_lens
-
-    def update_with_hook(self: VllmConfig) -> None:
-        update(self)
-        if method := method_of(self):
-            method.update_vllm_config(self)
-
-    def query_lens_with_hook(self: VllmConfig, decode_query_len: int) -> dict[int, int]:
-        method = method_of(self)
-        sampled = decode_query_len - self.num_speculative_tokens
-        if method and sampled > 0 and (lengths := method.draft_lengths(self)):
-            return {sampled + k: self.scheduler_config.max_num_seqs for k in lengths}
-        return query_lens(self, decode_query_len)
-
-    require_signature(update, update_with_hook)
-    require_signature(query_lens, query_lens_with_hook)
-    VllmConfig.try_verify_and_update_config = update_with_hook
-    VllmConfig.get_decode_cudagraph_query_lens = query_lens_with_hook
+@wrap(VllmConfig)
+def try_verify_and_update_config(vllms: Any, self: VllmConfig) -> None:
+    vllms(self)
+    if method := method_of(self):
+        method.update_vllm_config(self)
 
 
-if not hasattr(DraftModelSpeculatorConfig, "update_vllm_config"):
-    _add_hooks()
+@wrap(VllmConfig)
+def get_decode_cudagraph_query_lens(
+    vllms: Any, self: VllmConfig, decode_query_len: int
+) -> dict[int, int]:
+    method, sampled = method_of(self), decode_query_len - self.num_speculative_tokens
+    if method and sampled > 0 and (lengths := method.draft_lengths(self)):
+        return {sampled + k: self.scheduler_config.max_num_seqs for k in lengths}
+    return vllms(self, decode_query_len)

@@ -9,9 +9,7 @@ from typing import Any
 def before_validation(check: Callable[[Mapping[str, Any]], None]) -> None:
     """This runs whether or not SSD is selected, so it imports and requires nothing."""
     args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    if args and hasattr(args, "speculative_config_checks"):
-        args.speculative_config_checks.add(check)
-    elif args and (create := getattr(args, "create_speculative_config", None)):
+    if args and (create := getattr(args, "create_speculative_config", None)):
 
         @wraps(create)
         def with_hook(self: Any, *given: Any, **named: Any) -> Any:

@@ -19,8 +19,7 @@ require(utils, "check_cpu_sgl_kernel")
 
 def avoid_compiled_products() -> None:
     """With AMX, vLLM gives small layers a kernel that only its CPU build has."""
-    if not hasattr(utils, "set_cpu_unquantized_gemm"):
-        utils.check_cpu_sgl_kernel = lambda *shape_and_type: False
+    utils.check_cpu_sgl_kernel = lambda *shape_and_type: False
 
 
 def has_cpu_product(layer: Any) -> bool:
@@ -30,10 +29,7 @@ def has_cpu_product(layer: Any) -> bool:
 
 def set_cpu_product(layer: Any, product: Callable[..., Tensor]) -> None:
     """The product is called with the input, the layer's weight and its bias."""
-    if hasattr(utils, "set_cpu_unquantized_gemm"):
-        utils.set_cpu_unquantized_gemm(layer, product)
-    else:
-        layer.cpu_linear = product
+    layer.cpu_linear = product
 
 
 def may_be_tied(layer: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm_ssd.compat.check import require, require_signature, vllm_imports
+from vllm_ssd.compat.check import vllm_imports, wrap
 
 
 def builtin_platform_probes() -> list[Callable[[], str | None]]:
@@ -20,7 +20,7 @@ def builtin_platform_probes() -> list[Callable[[], str | None]]:
 def replace_cuda_streams() -> None:
     """vLLM's model runner binds them as it is imported, so this must come first."""
     with vllm_imports():
-        import vllm.v1.worker.cpu.shm  # noqa: F401
+        import vllm.v1.worker.cpu.shm
 
 
 @cache
@@ -31,18 +31,11 @@ def ask_platform_about_async_scheduling() -> None:
     request cannot be told from the default.
     """
     from vllm.config import VllmConfig
-    from vllm.platforms import Platform, current_platform
+    from vllm.platforms import current_platform
 
-    if hasattr(Platform, "prefers_async_scheduling"):
-        return
-    require(VllmConfig, "try_verify_and_update_config")
-    update = VllmConfig.try_verify_and_update_config
-
-    def update_with_hook(self: Any) -> None:
-        update(self)
+    @wrap(VllmConfig)
+    def try_verify_and_update_config(vllms: Any, self: Any) -> None:
+        vllms(self)
         unset = self.scheduler_config.async_scheduling is None
         if unset and not current_platform.prefers_async_scheduling(self):
             self.scheduler_config.async_scheduling = False
-
-    require_signature(update, update_with_hook)
-    VllmConfig.try_verify_and_update_config = update_with_hook

@@ -1,9 +1,9 @@
 """What a speculator is handed by vLLM's model runner, and what it calls there."""
 
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import require, vllm_imports, wrap
 from vllm_ssd.compat.scheduler import with_feedback
 
 with vllm_imports():
@@ -18,24 +18,10 @@ with vllm_imports():
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
     from vllm.v1.worker.gpu.states import RequestState
 
-__all__ = [
-    "BaseSpeculator",
-    "DraftLogitsCache",
-    "GPUModelRunner",
-    "InputBatch",
-    "NewRequestData",
-    "RequestState",
-    "async_tensor_h2d",
-    "get_tp_group",
-    "gpu_sync_allowed",
-    "send_feedback",
-    "speculator_of",
-]
-
 # A method that vLLM no longer called would fail silently, so these are checked too.
 require(
     BaseSpeculator,
-    *("propose", "add_request", "on_requests_finished", "reset_state", "shutdown"),
+    *("propose", "add_request", "on_requests_finished", "shutdown"),
     *("init_cudagraph_manager", "capture", "draft_logits"),
 )
 require(
@@ -49,34 +35,24 @@ require(
     *("num_scheduled_tokens", "num_computed_prefill_tokens_np", "prefill_len_np"),
     *("num_tokens", "has_prefill", "req_ids"),
 )
-require(GPUModelRunner, "sample_tokens", "speculator")
+require(GPUModelRunner, "speculator")
 require(AsyncOutput, "model_runner_output")
 require(NewRequestData, "req_id", "sampling_params", "prefill_token_ids")
 require(NewRequestData, "num_computed_tokens")
 require(DraftLogitsCache, "values")
 
 
-def speculator_of(worker: Any) -> Any:
-    """None on a pipeline stage that does not sample."""
-    return worker.model_runner.speculator
-
-
 @cache
 def send_feedback() -> None:
-    """From now on, a speculator's `feedback()` goes with each step's output."""
-    if hasattr(BaseSpeculator, "feedback"):
-        return
-    sample_tokens = GPUModelRunner.sample_tokens
+    """From now on, our source's `feedback` goes with each step's output."""
 
-    @wraps(sample_tokens)
-    def with_hook(runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
-        output = sample_tokens(runner, *args, **kwargs)
+    @wrap(GPUModelRunner)
+    def sample_tokens(vllms: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = vllms(self, *args, **kwargs)
         # With KV checksums, vLLM 0.36 wraps the step's output in another.
         inner = getattr(output, "output", output)
-        if isinstance(inner, AsyncOutput) and hasattr(runner.speculator, "feedback"):
+        if isinstance(inner, AsyncOutput) and hasattr(self.speculator, "source"):
             inner.model_runner_output = with_feedback(
-                inner.model_runner_output, runner.speculator.feedback()
+                inner.model_runner_output, self.speculator.source.feedback
             )
         return output
-
-    GPUModelRunner.sample_tokens = with_hook

@@ -21,7 +21,6 @@ with vllm_imports():
     from vllm.v1.worker.gpu import model_runner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
-    from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 require(model_runner, "RejectionSampler")
 require(RejectionSampler, "_verify", "sampler", "num_speculative_steps")
@@ -145,5 +144,4 @@ def choose_verifier_with(
     ) -> RejectionSampler:
         return choose(spec)(sampler, spec, device, **kwargs)
 
-    if not hasattr(BaseSpeculator, "rejection_sampler_cls"):
-        model_runner.RejectionSampler = build
+    model_runner.RejectionSampler = build

@@ -16,8 +16,6 @@ with vllm_imports():
     from vllm.v1.request import Request
     from vllm.v1.structured_output import StructuredOutputManager
 
-__all__ = ["DraftTokenIds", "ModelRunnerOutput", "Scheduler", "SchedulerOutput"]
-
 require(Scheduler, "dynamic_sd_lookup", "vllm_config", "requests")
 require(Scheduler, "schedule", "update_from_output", "reset_prefix_cache")
 require(Scheduler, "update_draft_token_ids", "should_schedule", "get_grammar_bitmask")
@@ -74,18 +72,3 @@ def with_feedback(output: ModelRunnerOutput, feedback: Any) -> ModelRunnerOutput
 
 def feedback_in(output: ModelRunnerOutput) -> Any:
     return getattr(output, "speculator_feedback", None)
-
-
-class DynamicLength:
-    """To be mixed into a scheduler."""
-
-    vllm_config: VllmConfig
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not hasattr(Scheduler, "build_dynamic_sd_lookup"):
-            self.dynamic_sd_lookup = self.build_dynamic_sd_lookup()
-
-    def build_dynamic_sd_lookup(self) -> Any:
-        """What vLLM indexes by batch size for each step's draft length."""
-        raise NotImplementedError

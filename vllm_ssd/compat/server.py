@@ -5,12 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from vllm_ssd.compat.check import (
-    MissingFromVllm,
-    require,
-    require_signature,
-    vllm_imports,
-)
+from vllm_ssd.compat.check import MissingFromVllm, require, vllm_imports, wrap
 
 _ROUTES = "vllm.entrypoints.serve.instrumentator"
 
@@ -28,19 +23,12 @@ def before_metrics_route(hook: Callable[[Any], None]) -> None:
         from vllm.entrypoints.serve.instrumentator import metrics
         from vllm.v1.engine.core_client import AsyncMPClient
 
-    require(metrics, "attach_router")
     require(AsyncMPClient, "call_utility_all_async", "engine_ranks_managed")
-    if hasattr(metrics, "router_hooks"):
-        metrics.router_hooks.append(hook)
-        return
-    attach_router = metrics.attach_router
 
-    def attach_router_with_hook(app: Any) -> None:
+    @wrap(metrics)
+    def attach_router(vllms: Any, app: Any) -> None:
         hook(app)
-        attach_router(app)
-
-    require_signature(attach_router, attach_router_with_hook)
-    metrics.attach_router = attach_router_with_hook
+        vllms(app)
 
 
 def vllm_registry() -> Any:

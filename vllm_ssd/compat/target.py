@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 
-from vllm_ssd.compat.check import require, require_signature, vllm_imports
+from vllm_ssd.compat.check import require, vllm_imports, wrap
 from vllm_ssd.compat.paths import follows_paths
 from vllm_ssd.compat.runner import GPUModelRunner, InputBatch
 
@@ -75,31 +75,22 @@ class Target:
 
     def hook_attention(self, hook: AttentionHook | None) -> None:
         state = self._runner.model_state
-        if not hasattr(state, "attn_hook"):
-            _add_attn_hook(state)
-        state.attn_hook = hook
+        vars(state).pop("prepare_attn", None)  # That is any earlier hook.
+        if not hook:
+            return
 
-
-def _add_attn_hook(state: Any) -> None:
-    prepare_attn = state.prepare_attn
-
-    def with_hook(
-        input_batch: InputBatch,
-        cudagraph_mode: CUDAGraphMode,
-        block_tables: Sequence[Tensor],
-        slot_mappings: Tensor,
-        *args: Any,
-        for_capture: bool = False,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        given = input_batch, cudagraph_mode, block_tables, slot_mappings
-        metadata = prepare_attn(*given, *args, for_capture=for_capture, **kwargs)
-        if state.attn_hook is None:
-            return metadata
-        is_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
-        return state.attn_hook(
-            input_batch, metadata, block_tables, slot_mappings, is_graph
-        )
-
-    require_signature(prepare_attn, with_hook)
-    state.prepare_attn = with_hook
+        @wrap(state)
+        def prepare_attn(
+            vllms: Any,
+            input_batch: InputBatch,
+            cudagraph_mode: CUDAGraphMode,
+            block_tables: Sequence[Tensor],
+            slot_mappings: Tensor,
+            *args: Any,
+            for_capture: bool = False,
+            **kwargs: Any,
+        ) -> dict[str, Any]:
+            given = input_batch, cudagraph_mode, block_tables, slot_mappings
+            metadata = vllms(*given, *args, for_capture=for_capture, **kwargs)
+            is_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
+            return hook(input_batch, metadata, block_tables, slot_mappings, is_graph)

@@ -13,8 +13,6 @@ from vllm_ssd.compat.config import (
     get_tokenizer,
     is_draft_head,
 )
-from vllm_ssd.config.options import Options
-from vllm_ssd.fleet.address import key_for
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
@@ -56,16 +54,15 @@ def check_speculative_options(spec: "SpeculativeConfig") -> None:
             )
 
 
-def check_combinations(spec: "SpeculativeConfig", options: Options) -> None:
+def check_combinations(spec: "SpeculativeConfig") -> None:
     """Those of our options with vLLM's."""
+    options = spec.ssd_options
     ratio, adaptive = options.verify == "ratio", spec.enable_adaptive_verification
     if ratio and adaptive:
         raise ValueError(
             "enable_adaptive_verification needs 'verify': 'coupled': dropping a draft "
             "token for its own probability would bias the ratio test."
         )
-    for address in options.addresses:
-        key_for(address)
     if versions.is_newer():
         logger.warning("%s", versions.warning_for_a_newer_vllm())
     if options.accept_top_k > 1:

@@ -11,8 +11,7 @@ from msgspec import Meta
 
 METHOD = "ssd"
 AUTO_BUDGET, MAX_BUDGET = 32, 256
-# Under "ratio", a draft token is drawn from the likeliest this many.
-RATIO_SUPPORT = 64
+KEY, KEY_FILE = "VLLM_SSD_KEY", "VLLM_SSD_KEY_FILE"  # For a shared drafter.
 _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
@@ -122,6 +121,11 @@ class Options:
         return tuple(part for part in parts if part.startswith("tcp://"))
 
     @property
+    def most_nodes(self) -> int:
+        """Of one request, in a pass."""
+        return AUTO_BUDGET if self.budget == "auto" else self.budget
+
+    @property
     def needs_chains(self) -> str | None:
         """The option that rules trees out, if one does."""
         names = ["verify", "accept_top_k", "fan_out"]
@@ -133,9 +137,18 @@ class Options:
         return None
 
     @property
+    def has_papers_rule(self) -> bool:
+        return self.fallback != "auto" or self.verify == "ratio"
+
+    @property
     def uses_matches(self) -> bool:
         """Relaxed acceptance would take a match at its word, and so feed repetition."""
         return self.staged and self.accept_top_k == 1
+
+    def overlaps(self, share: float) -> bool:
+        """Whether the drafter reads nodes during a verification, if that would lose
+        this share of each pass's time."""
+        return not share if self.overlap == "auto" else self.overlap
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:

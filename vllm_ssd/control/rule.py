@@ -1,251 +1,187 @@
 """One rule for every choice: do it if its tokens a second beat the batch's rate.
 
-A row to verify, a pass to wait for and a pass on the target's own hardware each take
-time and add expected tokens. The times come from two measured curves.
+A row to verify, a pass to wait for and a prompt for the drafter to read each take time
+and add expected tokens. A *price* is the tokens that the batch would make in that time.
+See docs/algorithm.md.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from vllm_ssd.control.acceptance import Acceptance
 from vllm_ssd.control.curve import Curve
-from vllm_ssd.control.ema import Rate
-from vllm_ssd.control.pass_time import PassTime
-from vllm_ssd.control.width import Width
+from vllm_ssd.control.ema import EMA
+from vllm_ssd.control.width import MEMORY, Round, WidthChooser
 from vllm_ssd.tree.drafts import Drafts
-from vllm_ssd.tree.terms import Terms, Timing
 
-_MEMORY = 16  # In steps.
-# The speed-up over a longer time: a first guess, then its memory and weight in steps.
-_HOPED_SPEED_UP, _LASTING = 1.2, (128, 8)
-_FADING = 0.98  # With each step.
-_DEFERRED_STEPS = 6
-_LEAST_SHARE = 0.05
-_LEAST_MARGIN = 0.5  # A further node adds little to a pass, so doubtful ones are read.
-_UNNEEDED = 0.5  # The chance that a request has no further node for a pass to read.
-_USUAL_LAST = 0.5  # Over a draft's rows, this is about the chance of its last node.
+# The steps that a request is taken to have left, which must repay reading its prompt.
+_HORIZON = 64
+# A node is read at this share of the chance that would pay. It adds little to a pass,
+# and its best child may be far likelier than the average one.
+_READ_MARGIN = 0.5
+# A pass may grow to this many times the shortest. A longer one would hold up the next,
+# which goes a level deeper.
+_LONGEST_PASS = 2
 
 
 class Setting(NamedTuple):
+    """What the rule is told of the engine. It measures the rest."""
+
     width: int  # K
+    budget: int  # The most nodes that a pass reads for a request.
     trims: bool  # Each request has as many rows as it is served, so none is filler.
-    share: float  # Of a pass's time, what a verification is first thought to lose.
-    overlap: bool
+    overlaps: bool  # The drafter reads nodes during a verification.
+    share: float  # Of a pass's time, what a verification beside it loses.
     # The rows at which a step or a pass is first thought twice as long as with one.
     target_knee: float
     drafter_knee: float
-    ratio: bool = False
-    is_shared: bool = False  # The drafter serves others too, perhaps from another host.
 
 
 class Rule:
     def __init__(self, setting: Setting) -> None:
-        self._setting = setting
-        # The ratio test is biased if a token's row depends on that token, as it would
-        # in a choice among all rows at once.
-        self._chooses_rows = setting.trims and not setting.ratio
-        # On one device the two take turns, so the target keeps half of its speed.
-        drag = -math.log(1 - min(setting.share, 0.5))
-        self.target = Curve(setting.target_knee, drag)
-        self._pass = PassTime(setting.drafter_knee, setting.share, self.target)
-        self._width = Width(setting.width, self._chooses_rows)
-        self._forget()
-        self._lasting = Rate(_HOPED_SPEED_UP, *_LASTING)
-        self._batch = self._usual_batch = 1
-        self._rate = self._row_price = self._own_row_price = 0.0
-        self._round_trip, self._since_a_wait = Rate(0.0, _MEMORY, 0.01), 0
+        self.setting = setting
+        self.step = Curve(setting.target_knee, seconds=1.0)
+        self._now, self._batch = 0, 1  # Time is counted in steps here.
+        self.drafter_changed()
 
-    def observe_pass(self, timing: Timing) -> None:
-        self._pass.observe(timing)
+    def drafter_changed(self) -> None:
+        """It has gone, is back, or has new weights. Only the target's costs hold."""
+        self.acceptance = Acceptance()
+        # Until a pass has been timed it is taken to be free, so that one is made.
+        self._pass = Curve(self.setting.drafter_knee, np.finfo(float).eps)
+        self._round_trip = EMA(0.0, MEMORY)
+        self._choosers: dict[int, WidthChooser] = {}  # By the batch's power of two.
+        self._is_catching_up = False
 
-    def observe_round_trip(self, seconds: float) -> None:
-        """What a wait took besides its passes: the network, and others' turns."""
-        self._round_trip.observe(seconds)
-        self._since_a_wait = 0
+    # What is measured.
 
-    def observe_step(self, rows: int, seconds: float, busy: float = 0.0) -> float:
-        """A step with no prompt in it, for a share of which the drafter was `busy`.
+    def observe_step(self, rows: int, seconds: float) -> None:
+        if self.step.observe(rows, seconds):
+            self._chooser.probe.hasten()
 
-        Gives the seconds that it lost to the drafter.
-        """
-        self.target.observe(rows, seconds, busy)
-        return seconds * -math.expm1(-max(0.0, self.target.drag) * busy)
+    def observe_pass(self, rows: int, seconds: float) -> None:
+        self._pass.observe(rows, seconds)
 
-    def observe_round(
-        self, accepted: list[list[int]], rows: int, width: int, drafting: float
-    ) -> None:
-        """`accepted` has the rows of each request's draft that the target followed.
+    def observe_wait(self, rows: int, seconds: float) -> None:
+        """A wait is longer than its pass by the link, and by any pass before it. One
+        that is longer by a whole step was a fault, and counts as no more than that."""
+        longer_by = min(seconds - self._pass(rows), self.step(self._batch))
+        self._round_trip.add(max(0.0, longer_by))
 
-        `drafting` is all the time that the round took besides its verification.
-        """
-        batch = len(accepted)
-        plain = self.target.hoped(batch)
-        drafting = min(drafting / plain, 3.0)  # A longer wait is a fault, not a price.
-        tokens = 1 + sum(map(len, accepted)) / batch
-        time = self.target.hoped(rows) / plain + drafting
-        self._tokens.observe(tokens)
-        self._time.observe(time)
-        self._lasting.observe(tokens, time)
-        self._width.observe(accepted, width, drafting)
+    def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
+        """What it took to make the drafts that `rows` last saw."""
+        chooser, seconds = self._chooser, wait_seconds + other_seconds
+        if chooser.probe.direction:
+            tokens, rows = self._served
+            lost = self.step(rows) + seconds - tokens / self._rate
+            chooser.probe.charge(lost / self._usual_seconds)
+        if not (chooser.probe.direction and self._is_catching_up):
+            chooser.observe(
+                self._now, Round(*self._by_row, wait_seconds, other_seconds)
+            )
 
-    def arrive(self) -> None:
-        self._width.arrive(self._batch)
+    # Within a step.
 
-    def try_again(self) -> None:
-        """The drafter is back, so the next step drafts."""
-        self._width.arrive(1)
-
-    def begin(self, batch: int, width: int) -> None:
+    def begin(self, slots: list[int], width: int) -> None:
         """Fix this step's prices, before any draft is looked at."""
-        self._batch = batch = max(1, batch)
-        if not self._usual_batch / 2 <= batch <= 2 * self._usual_batch:
-            # Rounds at another load are a poor guide to this one.
-            self._usual_batch = batch
-            self._forget(self._tokens.mean, self._time.mean)
-            self._lasting = Rate(min(self._lasting.mean, _HOPED_SPEED_UP), *_LASTING)
-        times = self.target.hoped(batch + np.arange(batch * max(width, 1) + 1))
-        self._rate = max(1.0, self._speed_up) * batch / times[0]
-        cheapest = ((times[1:] - times[0]) / np.arange(1, len(times))).min()
-        self._row_price = max(0.0, self._rate * cheapest) * self._setting.trims
-        own = (times[0] - self.target(batch / 2)) / (batch / 2)
-        further = (self.target.feared(2 * batch) - times[0]) / batch
-        self._own_row_price = self._rate * min(own, further) * self._setting.trims
+        batch = self._batch = len(slots)
+        self._width = width
+        self._accepts = np.array([self.acceptance[slot] for slot in slots])
+        speeds = self._chooser.speeds(batch, self.step)
+        self._rate = max(speeds[0], speeds[min(width, self._chooser.width)])
+        self._usual_seconds = self.step(batch)
+        # [1 + rows]: the price of so many draft rows in all.
+        self._prices = self._rate * self.step(batch + np.arange(batch * width + 1))
+        self._prices -= self._prices[0]
+        self._row_price = 0.0  # Where rows are not trimmed, all of them are paid for.
+        if self.setting.trims and width:
+            self._row_price = (self._prices[1:] / np.arange(1, batch * width + 1)).min()
+        passes = self._pass(batch * np.arange(1, self.setting.budget + 2))
+        self._budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
+        row_seconds = (passes[self._budget] - passes[0]) / (batch * self._budget)
+        self._node_price = self._rate * row_seconds
+
+    def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
+        """For each request, the nodes that a pass may read. It is 0, and the drafter
+        rests, unless a chain of drafts would repay its passes, rows and backlog."""
+        setting, batch = self.setting, self._batch
+        pass_price = self._rate * self._wait_seconds(batch) / batch
+        if setting.overlaps:
+            pass_price *= setting.share
+        chains = self._accepts[:, None] ** np.arange(1, self._width + 1)
+        gains = (chains - self._row_price - pass_price).clip(0).sum(axis=1)
+        reading = setting.share * self._rate * self._pass(backlogs) * (backlogs > 0)
+        pays = is_able & (gains > reading / _HORIZON)
+        self._on_trial = np.zeros(batch, dtype=bool)
+        if self._chooser.probe.direction > 0 and not pays.any():
+            self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = is_able.any()
+        pays |= self._on_trial
+        self._is_catching_up = 2 * np.count_nonzero(backlogs[pays]) > pays.sum()
+        return self._budget * pays
+
+    def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
+        """The requests that one more pass should serve before the target goes on."""
+        # Reading a node gives it a child, which displaces its match or the last row.
+        matched, least = drafts.matched(), np.maximum(drafts.last, self._row_price)
+        child = matched + (drafts.open_chances - matched) * self._accepts[:, None]
+        gains = child - np.maximum(matched, least[:, None])
+        pays = (gains > self._node_price) & may_wait[:, None]
+        if gains[pays].sum() <= self._rate * self._wait_seconds(pays.sum()):
+            return np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
+        return np.flatnonzero(pays.any(axis=1))
+
+    def least_chances(self, drafts: Drafts | None = None) -> np.ndarray:
+        """The least chance of a node that is worth reading for these drafts. Without
+        them it is for the next ones, and is a chance given their outcome."""
+        # A draft's chances add up to a few tokens, so its last has about this one.
+        last = _READ_MARGIN / (1 + self._width)
+        if drafts:
+            last = np.maximum(drafts.last, self._node_price)
+        least = _READ_MARGIN * np.maximum(last, self._row_price)
+        return least / np.maximum(self._accepts, least + np.finfo(float).eps)
 
     def rows(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
-        chances = drafts.chances
-        if not self._chooses_rows:
-            return ((chances > 0) & (drafts.parent_chances > self._row_price)).sum(1)
-        best = (-chances).argsort(axis=None, kind="stable")
-        count = self._values(chances).argmax()
-        return np.bincount(best[:count] // chances.shape[1], minlength=len(chances))
+        counts = self._rows_that_pay(drafts)
+        is_served = np.arange(self._width) < counts[:, None]
+        is_paid = is_served | (not self.setting.trims)
+        self._by_row = (drafts.chances * is_served).mean(axis=0), is_paid.mean(axis=0)
+        if self.setting.trims and self._chooser.probe.direction > 0:
+            counts = np.minimum(2 * counts + 1, (drafts.chances > 0).sum(axis=1))
+            is_paid = is_served = np.arange(self._width) < counts[:, None]
+        tokens = drafts.chances[is_served].sum()
+        self._served = self._batch + tokens, self._batch + is_paid.sum()
+        return counts
 
-    def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
-        """The requests that one more pass should serve before the target goes on."""
-        if not drafts.open_chances.any():
-            return np.zeros(0, dtype=np.int64)
-        matched = drafts.matched()
-        added = (drafts.open_chances - matched) * trust[:, None]
-        pays = matched + added > np.maximum(drafts.last, self._row_price)[:, None]
-        pays &= added > self._node_price
-        better = drafts.after_a_pass(added * pays)
-        tokens = better.sum() - drafts.chances.sum()
-        if self._chooses_rows:
-            tokens = self._values(better).max() - self._values(drafts.chances).max()
-        repays = tokens > self._rate * self._wait(int(pays.sum()))
-        return np.flatnonzero(pays.any(axis=1) & repays)
-
-    def least_chances(
-        self, drafts: Drafts, trust: np.ndarray, waiting: bool
-    ) -> np.ndarray:
-        """Under the root of the next draft, the least chance of a node that is worth
-        reading, since the draft might hold its likeliest child."""
-        # The next draft's last node is unknown, and is taken to be an ordinary one.
-        last = np.full(len(trust), _USUAL_LAST / drafts.rows.shape[1])
-        if waiting:
-            last = np.maximum(drafts.last, self._node_price)
-        return _LEAST_MARGIN * np.maximum(last, self._row_price) / trust
-
-    def gains(self, trust: np.ndarray) -> np.ndarray:
-        """Tokens gained by reading a node of chance 1; 0 if the drafter should rest."""
-        # The far end of the curve is seldom timed, so it stays hopeful. Following a
-        # batch is too dear to do on hope alone, so further rows are taken to cost as
-        # much as the second half of the batch's own, unless they are known to be cheap.
-        gains = trust - max(self._row_price, self._own_row_price)
-        share = self._overlap_cost if self._setting.overlap else 1
-        return gains * (gains > share * self._wait_price * self._pass.rest_discount)
-
-    def defers(self, prompt: int) -> bool:
-        """Whether the drafter should leave a prompt until the first token is out.
-
-        On shared hardware it would delay that token. A prompt that can be read within
-        the step after is left until then, which costs that step its draft. At batch 1,
-        where no other request is slowed, it may take a few steps.
-        """
-        if not (self._setting.share and self._pass.is_timed):
-            return False
-        steps = _DEFERRED_STEPS if self._batch == 1 else 1
-        seconds = self._pass(prompt) * self._pass.slowdown
-        return seconds < steps * self.target(self._batch)
-
-    def terms(self, waiting: bool) -> Terms:
-        rows = self._batch
-        seconds, row = self._pass(rows), (self._pass(rows + 8) - self._pass(rows)) / 8
-        rate = self._rate * (1.0 if waiting else self._overlap_cost)
-        first = max(seconds - row * (rows - 1), self._pass(1) / 2)
-        # While the worker waits, a pass that it may not want must cost it nothing.
-        unasked = self._setting.overlap and not (waiting and self._setting.share)
-        saved = self._wait_price
-        if self._setting.share and not waiting:
-            # Reading ahead spares a whole pass only if no other node needs that pass.
-            saved = min(saved, self._rate * (row + first * _UNNEEDED**rows))
-        return Terms(float(rate), first, row, unasked, float(saved))
+    # Between steps.
 
     def width(self, batch: int) -> int:
         """The width to ask the scheduler for. Call it once in each step."""
-        self._pass.age()
-        self._since_a_wait += 1
-        width = self._width.choose(
-            batch, self.target, self._speed_up, self._lasting.mean
-        )
-        if not width:
-            self._forget()
-        return width
-
-    def _wait(self, rows: int) -> float:
-        """Once the rule stops waiting, it stops measuring the round trip. So the
-        estimate fades, until a wait is tried again."""
-        return self._pass(rows) + self._round_trip.mean * _FADING**self._since_a_wait
-
-    def _forget(self, tokens: float = 1.0, time: float = 1.0) -> None:
-        """Begin again from a guess at a request's tokens in a step, and at that step's
-        time in plain steps."""
-        self._tokens, self._time = Rate(tokens, _MEMORY, 2), Rate(time, _MEMORY, 2)
+        self._now, self._batch = self._now + 1, batch
+        self._round_trip.fade()
+        self._chooser.probe.advance(self._now, self._is_catching_up)
+        self._is_catching_up = False
+        return self._chooser.choose(batch, self.step)
 
     @property
-    def _overlap_cost(self) -> float:
-        """What a pass costs during a verification, against one that is waited for."""
-        if self._setting.share in (0, 1):
-            return self._setting.share
-        lost = max(_LEAST_SHARE, -math.expm1(-self.target.drag))
-        return min(1.0, lost * self._pass.slowdown)
+    def _chooser(self) -> WidthChooser:
+        power, setting = self._batch.bit_length(), self.setting
+        if power not in self._choosers:
+            self._choosers[power] = WidthChooser(
+                setting.width, setting.trims, self._now
+            )
+        return self._choosers[power]
 
-    @property
-    def _wait_price(self) -> float:
-        """Tokens that each request forgoes while all of them wait for a pass."""
-        return float(self._rate * self._wait(self._batch) / self._batch)
+    def _wait_seconds(self, rows: int) -> float:
+        return self._pass(rows) + self._round_trip.mean
 
-    @property
-    def _node_price(self) -> float:
-        """Tokens forgone for each further node in a pass that the worker waits for."""
-        terms = self.terms(waiting=True)
-        return terms.rate * terms.row_seconds
-
-    @property
-    def _speed_up(self) -> float:
-        return self._tokens.mean / self._time.mean
-
-    def _values(self, chances: np.ndarray) -> np.ndarray:
-        """For each n, the tokens of the n likeliest rows less those of their time."""
-        likeliest = -np.sort(-chances[chances > 0])
-        tokens = np.concatenate(([0.0], likeliest.cumsum()))
-        rows = len(chances) + np.arange(len(tokens))
-        return tokens - self._rate * self.target.hoped(rows)
-
-
-class FixedRule(Rule):
-    """For a `fallback` other than "auto": whole drafts, whatever they cost."""
-
-    def __init__(self, setting: Setting, waits: bool) -> None:
-        super().__init__(setting._replace(share=0.0, trims=False))
-        self._waits = waits
-
-    def waits_for(self, drafts: Drafts, trust: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(drafts.can_grow & self._waits)
-
-    def gains(self, trust: np.ndarray) -> np.ndarray:
-        return np.ones_like(trust)
-
-    def terms(self, waiting: bool) -> Terms:
-        return super().terms(waiting)._replace(rate=0.0, wait_price=math.inf)
+    def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
+        """The likeliest rows of the whole batch, as many as gain most over their price."""
+        chances = drafts.chances
+        if not self.setting.trims:
+            return (chances > 0).sum(axis=1)
+        order = (-chances).argsort(axis=None, kind="stable")[: (chances > 0).sum()]
+        tokens = np.append(0.0, chances.take(order).cumsum())
+        count = (tokens - self._prices[: len(tokens)]).argmax()
+        return np.bincount(order[:count] // max(1, self._width), minlength=len(chances))

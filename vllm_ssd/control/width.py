@@ -1,20 +1,17 @@
-"""The width that the scheduler gives a whole batch, which is chosen steps ahead."""
+"""Between steps: the width with the most tokens a second, for each batch size."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from vllm_ssd.control.acceptance import FIRST_GUESS
 from vllm_ssd.control.curve import Curve
-from vllm_ssd.control.ema import Rate
+from vllm_ssd.control.ema import EMA
+from vllm_ssd.control.probe import Probe
 
-# At width 0 nothing shows how good drafts would be. So after this many steps, drafting
-# is tried for a few rounds, if a hopeful acceptance rate would repay the rows.
-_REST_STEPS, _TRIAL_ROUNDS, _HOPE = 40, 4, 0.85
-_KEEP = 0.95  # Of the counts, with each round.
-# Drafting ends below the least speed-up. Matches come in bursts, so after a long and
-# clear gain it goes on through rounds that are no worse than the poor one.
-_LEAST_SPEED_UP, _CLEAR_SPEED_UP, _POOR_SPEED_UP = 0.97, 1.08, 0.85
+MEMORY = 48  # In steps. Matches come in bursts, and this spans a few of them.
+_MARGIN = 1.02  # Another width must be this much faster, or noise would switch them.
 # The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
 # vocabulary of 152,000, and a step is bound by arithmetic long before.
 MOST_ROWS = 4096
@@ -30,12 +27,12 @@ def widest(width: int, batch: int, rows: int) -> int:
     return max(w for w in ladder(width) if not w or batch * (w + 1) <= rows)
 
 
-class Wish(NamedTuple):
+class SchedulerFeedback(NamedTuple):
     """What the worker asks of the scheduler."""
 
     width: int
     batch: int  # The size that the width was chosen for.
-    rows: dict[str, int]  # By request, the draft tokens that are not filler.
+    rows: Mapping[str, int] = {}  # By request, the draft tokens that are not filler.
     parents: Mapping[str, list[int]] = {}  # Of those rows, if a request has a grammar.
 
     def width_for(self, batch: int) -> int:
@@ -43,73 +40,56 @@ class Wish(NamedTuple):
         return widest(self.width, batch, 2 * self.batch * (self.width + 1))
 
 
-class Width:
-    def __init__(self, width: int, ragged: bool) -> None:
-        """In a ragged batch each request has its own rows, up to the width."""
-        self._widths, self._ragged = np.array(ladder(width)), ragged
-        self._depths = np.arange(width)
-        # For each row, the share of requests that had it accepted, and the next one.
-        self._reached, self._passed = np.zeros((2, width))
-        self._drafting, self._gained = Rate(0.0, 20, 0.1), Rate(1.0, 20, 0.1)
-        self._choice, self._trial, self._rested = width, _TRIAL_ROUNDS, 0.0
+class Round(NamedTuple):
+    """What a step's drafts gain and cost. The arrays have an entry for each row of the
+    width, which is a mean over the requests."""
 
-    def observe(self, accepted: list[list[int]], width: int, drafting: float) -> None:
-        """`drafting` is the round's time besides its verification, in plain steps.
+    tokens: np.ndarray  # The row's chance, or 0 where it is not served.
+    rows: np.ndarray  # 1 where the target computes it, even as filler.
+    wait_seconds: float
+    other_seconds: float  # The look-up, and what the drafter took from the target.
 
-        Rows are in order of chance, so this shows what each smaller width would gain.
-        """
-        rows = [row for path in accepted for row in (0, *path)]
-        shares = np.bincount(rows, minlength=len(self._depths) + 1) / len(accepted)
-        verified = self._depths < width
-        self._reached = _KEEP * self._reached + shares[:-1] * verified
-        self._passed = _KEEP * self._passed + shares[1:] * verified
-        self._drafting.observe(drafting)
-        self._gained.observe(float(shares[1:].sum()))
-        self._trial = max(0, self._trial - 1)
 
-    def arrive(self, batch: int) -> None:
-        """A new request may be one that drafts well, so the next trial comes sooner."""
-        self._rested += _REST_STEPS / batch
+class WidthChooser:
+    """For the batch sizes within one power of two.
 
-    def choose(self, batch: int, target: Curve, speed_up: float, lasting: float) -> int:
-        """`speed_up` is that of the last few rounds, and `lasting` that of many."""
-        times = target.hoped(batch * (self._widths + 1))
-        hoped = self._tokens(np.full(len(self._depths), _HOPE)) / times
-        may_pay = hoped.argmax() > 0
-        if not self._choice:
-            self._rested += 1
-            if may_pay and self._rested >= _REST_STEPS:
-                self._begin_trial()
-        elif not self._ragged:
-            # Drafting is taken to cost in proportion to the tokens that it gains.
-            tokens = self._tokens(self._acceptance())
-            cost = self._drafting.mean / max(self._gained.mean, 0.05) * (tokens - 1)
-            best = self._widths[(tokens / (times + cost * times[0])).argmax()]
-            self._choice, self._rested = max(int(best), int(self._trial > 0)), 0
-        elif not self._trial:
-            least = _POOR_SPEED_UP if lasting >= _CLEAR_SPEED_UP else _LEAST_SPEED_UP
-            if speed_up < (least if may_pay else 1.02):
-                self._choice, self._rested = 0, 0
-        return self._choice
+    Rows are served in order of chance, so a round also shows what each smaller width
+    would have gained.
+    """
 
-    def _begin_trial(self) -> None:
-        self._choice = int(self._widths[-1 if self._ragged else 1])
-        self._trial = _TRIAL_ROUNDS
-        self._reached[:] = self._passed[:] = 0
-        self._drafting, self._gained = Rate(0.0, 20, 0.1), Rate(1.0, 20, 0.1)
+    def __init__(self, most: int, trims: bool, now: int) -> None:
+        # Where each request gets just the rows that pay, a limit on them gains nothing.
+        self._widths = [0, most] if trims else ladder(most)
+        self.width, self.probe, self._observed_at = most, Probe(now), now
+        self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1), MEMORY)
+        self._rows = EMA(np.full(most, 0.0 if trims else 1.0), MEMORY)
+        self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
 
-    def _acceptance(self) -> np.ndarray:
-        """How likely each row is against the one before. Where that is seldom seen, it
-        is taken to be like the earlier rows.
+    def observe(self, now: int, seen: Round) -> None:
+        for average in (self._tokens, self._rows, self._wait_per_token, self._other):
+            average.fade(now - self._observed_at)
+        self._observed_at = now
+        tokens, rows, is_seen = np.zeros((3, self._widths[-1]))
+        width = len(seen.tokens)
+        tokens[:width], rows[:width], is_seen[:width] = seen.tokens, seen.rows, 1
+        self._tokens.add(tokens, is_seen)
+        self._rows.add(rows, is_seen)
+        self._wait_per_token.add(seen.wait_seconds, tokens.sum())
+        self._other.add(seen.other_seconds)
 
-        The first row counts for little in that, since hopeless requests end there.
-        """
-        passed, reached = self._passed, self._reached
-        first = (passed[0] + 0.35) / (reached[0] + 0.5)
-        above = passed.cumsum() - passed[0] + first
-        above /= reached.cumsum() - reached[0] + 1
-        return np.minimum((passed + 4 * above) / (reached + 4), 1)
+    def speeds(self, batch: int, step: Curve) -> np.ndarray:
+        """The batch's tokens a second, at each width from 0 to K."""
+        gained = np.minimum.accumulate(self._tokens.mean).cumsum()
+        seconds = step(batch * (1 + self._rows.mean.cumsum()))
+        seconds += self._wait_per_token.mean * gained + self._other.mean
+        return batch * np.append(1 / step(batch), (1 + gained) / seconds)
 
-    def _tokens(self, acceptance: np.ndarray) -> np.ndarray:
-        """For each width of the ladder, a request's tokens in a step."""
-        return np.concatenate(([1.0], acceptance.cumprod())).cumsum()[self._widths]
+    def choose(self, batch: int, step: Curve) -> int:
+        """The fastest width, or its neighbour during a probe."""
+        speeds = self.speeds(batch, step)
+        best = self._widths[speeds[self._widths].argmax()]
+        if speeds[best] > _MARGIN * speeds[self.width]:
+            self.width = best
+            self.probe.hasten()
+        place = self._widths.index(self.width) + self.probe.direction
+        return self._widths[min(max(place, 0), len(self._widths) - 1)]

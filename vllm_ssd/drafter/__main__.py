@@ -48,10 +48,10 @@ def _serve(
 
     gc.freeze()
     gc.enable()
-    with started(load, listener, client) as (drafter, door, ready):
+    with started(load, listener, client) as (drafter, ready):
         drafter.follow([(client, load)])
         listener.send(client, ready)
-        drafter.run(beat, door)
+        drafter.run(beat)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from vllm_ssd.drafter.clients import Clients
 from vllm_ssd.drafter.kv.roster import Roster
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
 from vllm_ssd.tree.grower import Grower
-from vllm_ssd.tree.terms import WAITING
 
 if TYPE_CHECKING:
     from vllm_ssd.drafter.model.model import DraftModel
@@ -31,69 +30,47 @@ class Turns:
 
     def next(self, can_draw: np.ndarray) -> Turn:
         """`can_draw` marks the trees whose seeds and grammars are known."""
-        grower, clients, backlog = self._grower, self._clients, self._roster.backlog
-        admitted, owners = backlog < NEVER, clients.of_tree
-        awaited = admitted & (grower.served == WAITING)
+        clients, backlog, aims = self._clients, self._roster.backlog, self._grower.aims
+        owners = clients.of_tree
+        may_read_nodes = clients.is_asking[owners] | aims["overlaps"]
         # A client that waits gets passes only for what it waits for.
-        waits, overlaps = clients.count(awaited) > 0, clients.overlaps
-        awaited &= (clients.is_asking | overlaps)[owners]
-        wanted = np.where(waits[owners], awaited, admitted & (grower.gain > 0))
-        may_read = (waits | overlaps)[owners]
+        waits = (clients.count(clients.is_awaited) > 0)[owners]
+        wanted = (backlog < NEVER) & (aims["budget"] > 0)
+        wanted &= ~waits | (clients.is_awaited & may_read_nodes)
         # Without tree attention, a root must wait until its backlog has been read.
-        most = SHORT_BACKLOG if self._model.mixes_rows else SHORT_BACKLOG * ~may_read
-        is_near = backlog <= most
-        (behind,) = (wanted & ~is_near).nonzero()
-        ready = wanted & is_near & may_read & can_draw
+        is_near = backlog <= SHORT_BACKLOG * (self._model.mixes_rows | ~may_read_nodes)
+        is_behind = wanted & ~is_near
 
         # One chunk a round keeps prompts moving when there is never an idle moment.
-        due = behind[(clients.prefill_is_due | waits)[owners[behind]]]
-        if len(due):
-            ready &= clients.count(due)[owners] == 0
-        children = self._candidates(ready, awaited)
-        trees = grower.trees_of(children)
+        is_due = is_behind & (clients.prefill_is_due[owners] | waits)
+        ready = wanted & is_near & may_read_nodes & can_draw
+        children = self._candidates(ready & (clients.count(is_due) == 0)[owners])
+        trees, behind = self._grower.trees_of(children), np.flatnonzero(is_behind)
         has_work = clients.count(np.concatenate((behind, trees))) > 0
-        if len(trees) and (
-            not len(due) or clients.usage(due).min() > clients.usage(trees).mean()
-        ):
-            return Turn(*self._nodes(children, trees, awaited), has_work)
-        chunks = self._chunks(behind)
+        if len(trees) and self._nodes_go_first(trees, is_due):
+            return Turn(*self._with_backlogs(children), has_work)
+        chunks = self._chunks(behind[backlog[behind].argsort(kind="stable")])
         got_none = clients.count(np.array(list(chunks), np.int64)) == 0
         clients.prefill_is_due &= got_none & (clients.count(behind) > 0)
         return Turn(chunks, _NOTHING, has_work)
 
-    def _candidates(self, ready: np.ndarray, awaited: np.ndarray) -> np.ndarray:
-        grower, clients, found = self._grower, self._clients, [_NOTHING]
-        room = self._model.max_nodes
-        if len(clients) > 1:
-            room, forest = self._model.limits.nodes, grower.forest
-            read = forest.tree[forest.trees :]
-            ready = ready & ~clients.hoarders(read[read >= 0], room)
-        for is_awaited in (True, False):
-            if (trees := ready & (awaited == is_awaited)).any():
-                grower.terms = clients.usual_terms(trees)
-                found.append(grower.choose(trees, room, is_awaited))
-        return np.concatenate(found)
+    def _nodes_go_first(self, trees: np.ndarray, is_due: np.ndarray) -> bool:
+        return not is_due.any()
 
-    def _nodes(
-        self, children: np.ndarray, trees: np.ndarray, awaited: np.ndarray
-    ) -> tuple[dict[int, int], np.ndarray]:
+    def _candidates(self, ready: np.ndarray) -> np.ndarray:
+        is_awaited = self._clients.is_awaited[ready].any()
+        return self._grower.choose(ready, self._model.max_nodes, bool(is_awaited))
+
+    def _with_backlogs(self, children: np.ndarray) -> tuple[dict[int, int], np.ndarray]:
         """A root is read together with the few committed tokens before it."""
-        grower, model = self._grower, self._model
-        if len(self._clients) > 1:
-            room = min(model.max_nodes, grower.forest.free)
-            worth = grower.worth_of(children)
-            kept = self._clients.share_out(trees, worth, awaited[trees], room)
-            children, trees = children[kept], trees[kept]
+        trees = self._grower.trees_of(children)
         backlogs = self._roster.backlog[trees]
-        if not backlogs.any():
-            return {}, children
-        fits = (backlogs + 1).cumsum() <= model.max_tokens
+        fits = (backlogs + 1).cumsum() <= self._model.max_tokens
         chunks = np.column_stack((trees, backlogs))[fits & (backlogs > 0)]
         return dict(chunks.tolist()), children[fits]
 
     def _chunks(self, behind: np.ndarray) -> dict[int, int]:
-        backlog = self._roster.backlog
-        behind = behind[np.lexsort((backlog[behind], self._clients.usage(behind)))]
-        ends = backlog[behind].cumsum().clip(max=self._model.max_tokens)
+        """As much of these trees' backlogs as fits, in their order."""
+        ends = self._roster.backlog[behind].cumsum().clip(max=self._model.max_tokens)
         counts = zip(behind.tolist(), np.diff(ends, prepend=0).tolist(), strict=True)
         return {tree: count for tree, count in counts if count}

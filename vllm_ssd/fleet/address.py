@@ -8,9 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_ssd.config.options import ADDRESS
+from vllm_ssd.config.options import ADDRESS, KEY, KEY_FILE
 
-KEY, KEY_FILE = "VLLM_SSD_KEY", "VLLM_SSD_KEY_FILE"
 _LEAST_KEY, _MOST_KEY = 32, 1024  # Characters.
 _HOW = (
     f"Give both sides the same one in {KEY} or {KEY_FILE}, from `openssl rand -hex 32`."

@@ -12,6 +12,7 @@ from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from vllm_ssd.fleet import limits
+from vllm_ssd.fleet.channel import open_to_guests
 from vllm_ssd.link.channel import Listener, decode
 from vllm_ssd.link.messages import (
     PROTOCOL,
@@ -55,7 +56,7 @@ class _Guest:
         return decode(_DECODER, body)
 
 
-class Door:
+class Admission:
     def __init__(
         self,
         load: Load,
@@ -73,7 +74,7 @@ class Door:
         self.guests: dict[bytes, _Guest] = {}
         self.refusals = Counter[str]()
         self.is_draining, self._quiet_until = False, 0.0
-        listener.open_to_guests(load.guests.address, load.guests.key)
+        open_to_guests(listener, load.guests.address, load.guests.key)
 
     def admit(self, heard: list[tuple[bytes, Message]]) -> list[tuple[bytes, Message]]:
         now, passed = time.monotonic(), []

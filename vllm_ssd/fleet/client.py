@@ -6,30 +6,28 @@ for is offered again in each round.
 
 import itertools
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakSet
 
 import msgspec
 
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.fleet.limits import MESSAGE_BYTES, fault_in_add
-from vllm_ssd.link.client import DrafterClient
+from vllm_ssd.link.client import DrafterClient, add_message
 from vllm_ssd.link.counters import Counters
-from vllm_ssd.link.messages import NEVER, Draining, Message, Room
+from vllm_ssd.link.messages import NEVER, Draining, Message, Read, Room
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.tree.terms import Terms, Timing
 
 _MOST_PATIENCE = 5.0  # Seconds, however slow another host says that its passes are.
 _CHANCE = random.SystemRandom()  # vLLM gives every engine's `random` the same seed.
 
 
 class _Member(DrafterClient):
-    def __init__(
-        self, dialer: Dialer, vocab_size: int, ratio: bool, index: int, count: int
-    ) -> None:
-        super().__init__(dialer, vocab_size, ratio)
+    def __init__(self, dialer: Dialer, vocab_size: int, index: int, count: int) -> None:
+        super().__init__(dialer, vocab_size)
         self._numbers = itertools.count(index, count)  # A number names its drafter.
         self._room: Room | None = None  # None while it takes no new requests.
         self._most_tokens = 0
@@ -42,13 +40,14 @@ class _Member(DrafterClient):
     def has_room(self) -> bool:
         return bool(self.is_up and self._room and self.load < self._room.requests)
 
-    def take(self, request: Request, gain: float) -> None:
+    def takes(self, request: Request) -> bool:
         assert self._room
-        add = self._add_message(request, gain)
+        add = add_message(request)
         is_large = len(msgspec.msgpack.encode(add)) > MESSAGE_BYTES - 64
-        request.is_refused = is_large or bool(fault_in_add(add, self._room))
-        if not request.is_refused:
-            self._follow(request, gain)
+        if is_large or fault_in_add(add, self._room):
+            return False
+        self._follow(request)
+        return True
 
     def keeps(self, request: Request) -> bool:
         """It lets go of a request that has outgrown the drafter's context."""
@@ -78,15 +77,16 @@ class _Member(DrafterClient):
 
 
 class Fleet:
-    def __init__(self, dialers: Sequence[Dialer], vocab_size: int, ratio: bool) -> None:
-        self.counters, self.passes = Counters(), list[Timing]()
+    def __init__(self, dialers: Sequence[Dialer], vocab_size: int) -> None:
+        self.counters, self.passes = Counters(), list[Read]()
         self._members = [
-            _Member(dialer, vocab_size, ratio, index, len(dialers))
+            _Member(dialer, vocab_size, index, len(dialers))
             for index, dialer in enumerate(dialers)
         ]
         for member in self._members:
             member.counters, member.passes = self.counters, self.passes
         self._asked: list[_Member] = []
+        self._refused = WeakSet[Request]()  # They are past a drafter's limits.
 
     @property
     def is_up(self) -> bool:
@@ -107,41 +107,31 @@ class Fleet:
         for member in self._members:
             member.listen(timeout / len(self._members))
 
-    def add(self, request: Request, gain: float) -> None:
+    def add(self, request: Request) -> None:
         if request.number >= 0:
             return
         request.backlog = NEVER
         if not request.last_round:  # The engine may have been idle, and heard nothing.
             self.listen()
         willing = [member for member in self._members if member.has_room]
-        if willing and request.cap and not request.is_refused:
+        if willing and request.cap and request not in self._refused:
             # Engines with one request each would otherwise all choose the first.
             _CHANCE.shuffle(willing)
-            min(willing, key=lambda member: member.load).take(request, gain)
+            if not min(willing, key=lambda member: member.load).takes(request):
+                self._refused.add(request)
 
     def remove(self, request: Request) -> None:
         self._member_of(request).remove(request)
 
-    def step(
-        self,
-        requests: Collection[Request],
-        gains: list[float],
-        least_chances: list[float],
-        width: int,
-        terms: Terms,
-        waiting: bool = False,
-    ) -> None:
-        shares: dict[_Member, tuple[list, list, list]] = {
-            member: ([], [], []) for member in self._members if member.load
-        }
-        for row in zip(requests, gains, least_chances, strict=True):
-            if row[0].number >= 0 and (member := self._member_of(row[0])).keeps(row[0]):
-                for column, value in zip(shares[member], row, strict=True):
-                    column.append(value)
-        if waiting:
-            shares = {m: share for m, share in shares.items() if m.is_up and share[0]}
+    def step(self, requests: Iterable[Request], is_awaited: bool = False) -> None:
+        shares = {member: list[Request]() for member in self._members if member.load}
+        for one in requests:
+            if one.number >= 0 and (member := self._member_of(one)).keeps(one):
+                shares[member].append(one)
+        if is_awaited:
+            shares = {m: share for m, share in shares.items() if m.is_up and share}
         for member, share in shares.items():
-            member.step(*share, width, terms, waiting)
+            member.step(share, is_awaited)
         self._asked = list(shares)
 
     def wait_for_pass(self, deadline: float) -> bool:

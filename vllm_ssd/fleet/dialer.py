@@ -7,7 +7,8 @@ import time
 import zmq
 
 from vllm_ssd.fleet.address import key_origin
-from vllm_ssd.link.channel import GuestChannel, LinkError
+from vllm_ssd.fleet.channel import GuestChannel
+from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.messages import Failed, Hello, Ready
 from vllm_ssd.link.supervisor import Connection
 

@@ -1,9 +1,8 @@
 """What a shared drafter accepts. It refuses the rest, so its guests never send that."""
 
-import math
-
+from vllm_ssd.config.options import MAX_BUDGET
 from vllm_ssd.link.messages import Add, Constraints, Hello, Progress, Room, Step
-from vllm_ssd.tree.terms import WAITING
+from vllm_ssd.tree.priorities import Aim
 
 MESSAGE_BYTES = 8 << 20
 # ZeroMQ takes in a whole frame before it checks the key, so the drafter allows no more
@@ -53,23 +52,14 @@ def fault_in_add(add: Add, room: Room) -> str | None:
         and 0 <= sampling.min_p <= 1
     ):
         return "a sampling parameter is out of range"
-    if not (add.request in _INT64 and 0 <= add.gain <= 1 and add.cap > 0):
-        return "a request's number, gain or cap is out of range"
+    if not (add.request in _INT64 and _is_sound_aim(add.aim, room)):
+        return "a request's number or aim is out of range"
     if add.constraints and not _are_sound(add.constraints, tokens, room.vocab_size):
         return "a penalty, bias, ban or grammar is out of range"
     return None
 
 
 def fault_in_step(step: Step, room: Room) -> str | None:
-    rate, pass_seconds, row_seconds, _, wait_price = step.terms
-    if not (
-        0 <= step.width <= room.width
-        and 0 <= rate < math.inf
-        and 0 < pass_seconds < math.inf
-        and abs(row_seconds) < math.inf
-        and wait_price >= 0
-    ):
-        return "a step's width or prices are out of range"
     if len(step.requests) > room.requests:
         return f"a client may have {room.requests} requests"
     if not all(_is_sound(one, room) for one in step.requests):
@@ -81,10 +71,16 @@ def _is_sound(one: Progress, room: Room) -> bool:
     return (
         _within(one.tokens, range(room.vocab_size))
         and one.seed in _INT64
-        and WAITING <= one.served <= room.width
-        and 0 <= one.gain <= 1
-        and 0 <= one.least <= 1
-        and len(one.keys) <= 8 * room.width
+        and _is_sound_aim(one.aim, room)
+    )
+
+
+def _is_sound_aim(aim: Aim, room: Room) -> bool:
+    return (
+        0 <= aim.budget <= MAX_BUDGET
+        and 0 <= aim.least <= 1
+        and 0 <= aim.width <= room.width
+        and len(aim.served) <= 8 * (1 + room.width)
     )
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from vllm_ssd.fleet.admission import Door
+from vllm_ssd.fleet.admission import Admission
 
 if TYPE_CHECKING:
     from vllm_ssd.drafter.loop import Drafter
@@ -34,14 +34,14 @@ _Page = Callable[[bytes], tuple[HTTPStatus, str, bytes]]  # From a path.
 
 class Figures:
     def __init__(self) -> None:
-        self.sources: tuple[Drafter, Door] | None = None  # Once it has loaded.
+        self.sources: tuple[Drafter, Admission] | None = None  # Once it has loaded.
 
     def collect(self) -> Iterator[Metric]:
         if not self.sources:
             return
-        drafter, door = self.sources
+        drafter, admission = self.sources
         for name, text, value in (
-            ("clients", "Engines that are connected.", len(door.guests)),
+            ("clients", "Engines that are connected.", len(admission.guests)),
             ("requests", "Requests that are followed.", len(drafter.roster.by_tree)),
             ("kv_cache_usage_perc", "From 0 to 1.", drafter.roster.pool.usage),
         ):
@@ -51,7 +51,7 @@ class Figures:
         text = "Times that an engine was turned away."
         refusals = CounterMetricFamily(_PREFIX + "refusals", text, labels=["cause"])
         for cause in _CAUSES:
-            refusals.add_metric([cause], door.refusals[cause])
+            refusals.add_metric([cause], admission.refusals[cause])
         yield refusals
 
 

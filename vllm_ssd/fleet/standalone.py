@@ -7,6 +7,7 @@ import time
 
 from vllm_ssd.fleet import monitor
 from vllm_ssd.fleet.address import host_and_port, key_origin
+from vllm_ssd.fleet.channel import open_to_guests
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import Load
 from vllm_ssd.link.supervisor import hang_seconds
@@ -20,7 +21,7 @@ class Standalone:
     ) -> None:
         """Both ports are tried now, so that one in use is found before a long load."""
         trial = Listener()
-        trial.open_to_guests(address, key)
+        open_to_guests(trial, address, key)
         trial.close()
         self._drain_seconds, self._figures = drain_seconds, monitor.Figures()
         self._hung_at = self._ends_at = math.inf
@@ -28,23 +29,24 @@ class Standalone:
 
     def run(self, load: Load) -> None:
         from vllm_ssd.drafter.start import started
+        from vllm_ssd.fleet.drafter import SharedDrafter
 
         listener = Listener()
-        with started(load, listener, None) as (drafter, door, ready):
-            assert door and load.guests
-            patience = hang_seconds(ready)
+        with started(load, listener, None) as (drafter, ready):
+            assert isinstance(drafter, SharedDrafter) and load.guests
+            admission, patience = drafter.admission, hang_seconds(ready)
 
             def goes_on() -> bool:
                 self._hung_at = time.monotonic() + patience
                 if self._ends_at == math.inf:
                     return True
-                if not door.is_draining:
-                    door.drain()
+                if not admission.is_draining:
+                    admission.drain()
                     logger.info("SSD drafter ends once its requests have.")
                 return bool(drafter.roster.by_tree) and time.monotonic() < self._ends_at
 
             signal.signal(signal.SIGTERM, lambda *_: self._begin_to_drain())
-            self._figures.sources = drafter, door
+            self._figures.sources = drafter, admission
             logger.info(
                 "SSD drafter is ready at %s, with %s. It has %s.",
                 load.guests.address,
@@ -52,7 +54,7 @@ class Standalone:
                 key_origin(),
             )
             try:
-                drafter.run(goes_on, door)
+                drafter.run(goes_on)
             finally:
                 listener.close()
 

@@ -8,14 +8,13 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_ssd.compat.config import get_tokenizer
 from vllm_ssd.config import checks
-from vllm_ssd.config.options import Options
 from vllm_ssd.sources.model import launch
 
 
-def traits_of(config: VllmConfig, options: Options) -> dict[str, str]:
+def traits_of(config: VllmConfig) -> dict[str, str]:
     """A trait is left out where this side cannot know it, or has no wish."""
     draft = config.speculative_config.draft_model_config
-    text = draft.hf_text_config
+    text, options = draft.hf_text_config, config.speculative_config.ssd_options
     traits: dict[str, object] = {}
     if not os.path.isdir(draft.model):  # A folder's name differs from host to host.
         traits["draft model"] = draft.model.lower()

@@ -4,19 +4,17 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.counters import Counters
 from vllm_ssd.link.messages import (
     NAME,
     NODE,
-    SUPPORT,
     Add,
     Chore,
     Done,
@@ -29,9 +27,9 @@ from vllm_ssd.link.messages import (
     Step,
 )
 from vllm_ssd.link.request import Request
-from vllm_ssd.link.supervisor import Connection, Supervisor
+from vllm_ssd.link.supervisor import Connection, Connector
 from vllm_ssd.tree.drafts import Node, TreeCopy
-from vllm_ssd.tree.terms import CHILDREN, WAITING, Terms, Timing
+from vllm_ssd.tree.grower import CHILDREN
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
@@ -40,17 +38,42 @@ _PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
 _RANKS = np.arange(CHILDREN)
 
 
+class Drafters(Protocol):
+    """What the proposer needs of one drafter's client, or of several together."""
+
+    counters: Counters
+    passes: list[Read]
+
+    @property
+    def is_up(self) -> bool: ...
+    @property
+    def reading(self) -> set[tuple[int, int]]: ...
+    @property
+    def catch_up_tokens(self) -> int: ...
+    def is_idle(self) -> bool: ...
+    def listen(self, timeout: float = 0.0) -> None: ...
+    def add(self, request: Request) -> None: ...
+    def remove(self, request: Request) -> None: ...
+    def step(self, requests: Iterable[Request], is_awaited: bool = False) -> None: ...
+    def wait_for_pass(self, deadline: float) -> bool: ...
+    def patience(self, width: int) -> float: ...
+    def stats(self) -> dict[str, Any]: ...
+
+
 class DrafterClient:
     def __init__(
-        self, supervisor: Supervisor | Dialer, vocab_size: int, ratio: bool
+        self,
+        connector: Connector,
+        vocab_size: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.counters = Counters()
-        self.passes: list[Timing] = []  # Until they are taken.
+        self.passes: list[Read] = []  # Until they are taken.
         self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
         self.on_connect: Callable[[], None] = lambda: None
         # For each chore that is not done, what to call with its fault or with None.
         self._chores = deque[Callable[[str | None], None]]()
-        self._supervisor, self._vocab_size, self._ratio = supervisor, vocab_size, ratio
+        self._connector, self._vocab_size, self._clock = connector, vocab_size, clock
         self._requests: dict[int, Request] = {}  # By number.
         self._numbers = itertools.count()
         self._connection: Connection | None = None
@@ -73,11 +96,11 @@ class DrafterClient:
         self.listen()
         return not self.is_up or self._idle_after >= self._sent
 
-    def add(self, request: Request, gain: float) -> None:
+    def add(self, request: Request) -> None:
         """The drafter follows the request, unless that wants no drafts."""
         if request.cap and request.number < 0:
             self.listen()
-            self._follow(request, gain)
+            self._follow(request)
 
     def remove(self, request: Request) -> None:
         if self._requests.pop(request.number, None):
@@ -101,28 +124,14 @@ class DrafterClient:
             self.listen(_POLL_SECONDS)
         return connection.fault
 
-    def step(
-        self,
-        requests: Collection[Request],
-        gains: list[float],
-        least_chances: list[float],
-        width: int,
-        terms: Terms,
-        waiting: bool = False,
-    ) -> None:
+    def step(self, requests: Iterable[Request], is_awaited: bool = False) -> None:
+        """Tell the drafter each request's new tokens and its aim."""
         progress = []
-        for request, gain, least in zip(requests, gains, least_chances, strict=True):
-            if request.number < 0:
-                continue
-            new, request.sent = request.tokens[request.sent :], len(request.tokens)
-            seed, count = request.sampling.seed or 0, len(request.draft)
-            one = request.number, new, seed, WAITING if waiting else count, gain
-            if request.branches:
-                keys = b"" if waiting else request.draft["key"].tobytes()
-                progress.append(Progress(*one, min(max(least, 1e-6), 0.9), keys))
-            else:
-                progress.append(Progress(*one))
-        self._send(Step(progress, width, terms))
+        for one in (one for one in requests if one.number >= 0):
+            new, seed = one.tokens[one.sent :], one.sampling.seed or 0
+            progress.append(Progress(one.number, new, seed, one.aim))
+            one.sent = len(one.tokens)
+        self._send(Step(progress, is_awaited))
 
     def wait_for_pass(self, deadline: float) -> bool:
         """Whether one answered the last step. If not, none will in time."""
@@ -130,9 +139,9 @@ class DrafterClient:
         while self._connection is connection and self._read_after < asked:
             if self._idle_after >= asked:
                 return False
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - self._clock()) <= 0:
                 self.counters.timeouts += 1
-                self._stalled_at = time.monotonic()
+                self._stalled_at = self._clock()
                 return False
             self.listen(min(left, _POLL_SECONDS))
         return self._connection is connection
@@ -148,13 +157,13 @@ class DrafterClient:
         return asdict(self.counters) | {
             "draft_kv_usage": self._kv_usage,
             "drafter_up": int(self.is_up),
-            "restarts": self._supervisor.restarts,
+            "restarts": self._connector.restarts,
             "drafter_pid": self._connection.pid if self._connection else None,
         }
 
     def listen(self, timeout: float = 0.0) -> None:
         """Take in the drafter's messages, or the news that it has gone or is back."""
-        connection = self._supervisor.connection
+        connection = self._connector.connection
         if connection and connection.fault:
             connection = None
         if connection is not self._connection:
@@ -164,7 +173,7 @@ class DrafterClient:
                 for message in connection.channel.receive(timeout):
                     self._handle(message)
                 stalled_at = self._stalled_at or math.inf
-                if time.monotonic() > stalled_at + connection.patience:
+                if self._clock() > stalled_at + connection.patience:
                     raise LinkError("it stopped answering")
             except (LinkError, ValueError) as error:
                 connection.fault = connection.fault or str(error)
@@ -179,11 +188,11 @@ class DrafterClient:
         match message:
             case Plan():
                 self._take_plan(message)
-            case Read(seen, nodes, supports, rows, seconds, awaited, share):
-                self._take_nodes(np.frombuffer(nodes, NODE), supports)
+            case Read(seen, nodes, extras, rows, seconds, share):
+                self._take_nodes(np.frombuffer(nodes, NODE), extras)
                 self._read_after = seen
                 self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
-                self.passes.append(Timing(rows, seconds, awaited))
+                self.passes.append(message)
                 self.counters.drafter_passes += 1
                 self.counters.drafter_tokens += rows
                 self.counters.drafter_round_seconds += seconds * share
@@ -210,19 +219,13 @@ class DrafterClient:
         sound = (tokens >= 0) & (tokens < self._vocab_size) & (chances > 0)
         # Twin siblings would make the accepted path ambiguous.
         sound &= (tokens[:, :, None] == tokens[:, None]).argmax(2) == _RANKS
-        supports: Any = [None] * len(nodes)
-        if self._ratio:
-            supports = np.frombuffer(data, SUPPORT)
-            ids, logits = supports[:, 0], supports[:, 1]
-            valid = ((ids >= 0) & (ids < self._vocab_size) & (logits < np.inf)).all(1)
-            drawn = ((ids == tokens[:, :1]) & (logits > -np.inf)).any(1)
-            sound[:, 0] &= valid & drawn
         chances = np.where(sound, chances.clip(0, 1), 0)
-        names = nodes["request"], nodes["key"]
+        names, size = (nodes["request"], nodes["key"]), len(data) // max(1, len(nodes))
         columns = *names, nodes["position"], tokens, chances, nodes["choice"]
-        rows = zip(*(column.tolist() for column in columns), supports, strict=True)
-        for number, key, *node in rows:
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for index, (number, key, *node) in enumerate(rows):
             if request := self._requests.get(number):
+                node.append(data[index * size : (index + 1) * size])
                 request.tree.nodes[key] = Node(*node)
 
     def _send(self, message: Message) -> None:
@@ -241,21 +244,22 @@ class DrafterClient:
         if connection:
             self.on_connect()
         for request in self._requests.values():
-            self._introduce(request, 0.0)
+            request.aim = request.aim._replace(budget=0)
+            self._introduce(request)
 
-    def _follow(self, request: Request, gain: float) -> None:
+    def _follow(self, request: Request) -> None:
         request.number = next(self._numbers)
         self._requests[request.number] = request
-        self._introduce(request, gain)
+        self._introduce(request)
 
-    def _introduce(self, request: Request, gain: float) -> None:
+    def _introduce(self, request: Request) -> None:
         request.sent = request.backlog = len(request.tokens)
         request.tree = TreeCopy(len(request.tokens) - 1)
-        self._send(self._add_message(request, gain))
+        self._send(add_message(request))
         request.added_at = self._sent
         self._behind.add(request.number)
 
-    @staticmethod
-    def _add_message(request: Request, gain: float) -> Add:
-        given = request.tokens, request.sampling, request.scope
-        return Add(request.number, *given, gain, request.constraints, request.cap)
+
+def add_message(request: Request) -> Add:
+    given = request.tokens, request.sampling, request.scope, request.aim
+    return Add(request.number, *given, request.constraints)

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from vllm_ssd.config.options import RATIO_SUPPORT
-from vllm_ssd.tree.terms import CHILDREN, WAITING, Terms
+from vllm_ssd.config.options import Options
+from vllm_ssd.tree.grower import CHILDREN
+from vllm_ssd.tree.priorities import Aim
 
-PROTOCOL = 3  # Raise it with any change to these messages, but keep `Hello` readable.
+PROTOCOL = 4  # Raise it with any change to these messages, but keep `Hello` readable.
 # A node is known by its key, and so are its children: see `tree/keys.py`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
@@ -24,8 +25,6 @@ NODE = np.dtype(
         ("choice", "<i4"),  # The draft's own, which a match may have displaced.
     ]
 )
-# Under "ratio": the token ids that a node's first child was drawn from, then logits.
-SUPPORT = np.dtype(("<f4", (2, RATIO_SUPPORT)))
 SHORT_BACKLOG = 32  # This many unread committed tokens go into a pass with their root.
 NEVER = 2**31 - 1  # The backlog of a request that the drafter has no room for.
 
@@ -76,7 +75,7 @@ class Load(Message):
     """The first message of the worker that started the drafter."""
 
     engine_args: dict[str, Any]  # For vLLM's EngineArgs.
-    options: dict[str, Any]
+    options: Options
     num_slots: int
     width: int  # K
     max_kv_bytes: int | None  # None on a GPU of its own, which it may fill.
@@ -89,6 +88,10 @@ class Load(Message):
     tokenizer: dict[str, Any] = {}
     grammar_switches: dict[str, bool] = {}
     guests: Invitation | None = None  # `num_slots` includes their requests.
+
+    @property
+    def clients(self) -> int:
+        return 1 + (self.guests.clients if self.guests else 0)
 
 
 class Sampling(Struct, frozen=True):
@@ -151,9 +154,8 @@ class Add(Message):
     tokens: list[int]
     sampling: Sampling
     scope: Scope = Scope()
-    gain: float = 1.0
+    aim: Aim = Aim()
     constraints: Constraints | None = None
-    cap: int = NEVER  # The most draft tokens that it wants in a step.
 
 
 class Remove(Message):
@@ -166,22 +168,12 @@ class Progress(Struct, frozen=True, array_like=True):
     request: int
     tokens: list[int]  # Newly committed.
     seed: int
-    served: int  # Draft tokens that the target verifies next, or `WAITING`.
-    gain: float  # Tokens gained by reading a node of chance 1; 0 to read none.
-    # Where the target verifies trees: the least chance under its outcome of a node that
-    # is worth reading, and the keys of the served nodes.
-    least: float = 0.0
-    keys: bytes = b""
+    aim: Aim
 
 
 class Step(Message):
     requests: list[Progress]
-    width: int  # What vLLM now schedules: from 0 to K.
-    terms: Terms
-
-    @property
-    def is_a_wait(self) -> bool:
-        return any(one.served == WAITING for one in self.requests)
+    is_awaited: bool = False  # The target stands still until a pass has read these.
 
 
 class Leave(Message):
@@ -251,10 +243,9 @@ class Read(Message):
 
     seen: int
     nodes: bytes  # Of `NODE`.
-    supports: bytes  # Of `SUPPORT`: one for each node, or none.
+    extras: bytes  # Each node's `extra`, all of one length.
     rows: Annotated[int, Meta(gt=0, le=NEVER)]  # This client's.
     seconds: _Seconds
-    awaited: bool = False  # The target stood still, and may have lent its cores.
     share: _Share = 1.0  # This client's, of all the rows.
 
 

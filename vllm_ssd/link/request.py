@@ -6,6 +6,7 @@ import numpy as np
 
 from vllm_ssd.link.messages import Constraints, Sampling, Scope
 from vllm_ssd.tree.drafts import ROW, TreeCopy
+from vllm_ssd.tree.priorities import Aim
 
 
 @dataclass(eq=False)
@@ -20,13 +21,10 @@ class Request:
     # The rows being verified, without the root.
     draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
     tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
+    aim: Aim = field(default_factory=Aim)  # What the drafter should read for it.
     number: int = -1  # The drafter's name for it, or -1 if it has none.
-    is_refused: bool = False  # It is past a shared drafter's limits.
     backlog: int = 0  # Committed tokens that the drafter has to read, unless few.
+    is_behind: bool = False  # The drafter has no room for it, or is catching up.
     sent: int = 0  # Tokens that the drafter has been told.
     added_at: int = 0  # The count of messages, with the one that added it.
     last_round: int = 0  # The last that it was in, or 0 before its first.
-
-    @property
-    def served(self) -> list[int]:
-        return self.draft["token"].tolist()

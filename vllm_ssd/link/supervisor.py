@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Protocol
 
 from vllm_ssd.link.channel import Channel, LinkError
 from vllm_ssd.link.messages import Failed, Load, Loading, Ready
@@ -47,6 +47,13 @@ class Connection:
     @property
     def patience(self) -> float:
         return hang_seconds(self.ready)
+
+
+class Connector(Protocol):
+    """Keeps up a connection to a drafter, from a thread of its own."""
+
+    connection: Connection | None
+    restarts: int
 
 
 def hang_seconds(ready: Ready) -> float:

@@ -14,14 +14,14 @@ import numpy as np
 
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
-from vllm_ssd.control.width import Wish
+from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.drafter import sizes
 from vllm_ssd.drafter.kv.blocks import BlockTable
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.wire import Pair
-from vllm_ssd.sources.model.proposer import Verified
+from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.tree.drafts import accepted_rows
 
 VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
@@ -112,7 +112,12 @@ class _Running:
 
 class Replay(Pair):
     def __init__(
-        self, profile: Profile, options: Options, width: int = 15, seed: int = 0
+        self,
+        profile: Profile,
+        options: Options,
+        width: int = 15,
+        seed: int = 0,
+        kind: Any = None,
     ) -> None:
         self.tokens = self.steps = 0
         # This leaves out the target's time on prompts and the machine's drift, which
@@ -125,18 +130,15 @@ class Replay(Pair):
         self._branches = options.shape != "chain" and not options.needs_chains
         self._fixed_width = None if options.fallback == "auto" else width
         # Async scheduling hears of a width one step later than synchronous does.
-        self._wishes = deque([Wish(width, 8, {})] * (1 + profile.is_gpu))
+        self._wishes = deque([SchedulerFeedback(width, 8)] * (1 + profile.is_gpu))
         self._busy_seconds = self._look_up_seconds = 0.0
         self._is_waiting = False
-        load = Load(
-            {}, vars(options) | {"fallback": "auto"}, SLOTS, width, 0, VOCAB, False
-        )
+        load = Load({}, options, SLOTS, width, 0, VOCAB, False)
         knee = 192 if profile.is_gpu else 12
-        share = profile.share * (options.overlap is not True)
-        overlap = options.overlap is not False
-        setting = Setting(width, not profile.is_gpu, share, overlap, knee, knee)
+        overlaps = options.overlaps(profile.share)
+        fixed = width, options.most_nodes, not profile.is_gpu, overlaps, profile.share
         model = RecordedModel(load, profile.is_gpu, self._guess, self._spend)
-        super().__init__(load, options, model, setting)
+        super().__init__(load, model, Setting(*fixed, knee, knee), kind)
 
     def enter(self, situation: Situation) -> None:
         """The running requests go on, but for those that the new batch has no room
@@ -152,11 +154,12 @@ class Replay(Pair):
     def step(self) -> None:
         self._admit()
         began, running = self.now, self.running.values()
-        decoding = sum(1 + one.scheduled for one in running)
+        decoding = [1 + one.scheduled for one in running if not one.is_new]
         prompts = self._situation.prompt_rows
-        prompts += sum(one.length - 1 for one in running if one.is_new)
-        prompt_seconds = self._verify(decoding, prompts)
-        self._propose(list(map(self._accept, self.running)), decoding, prompts)
+        prompts += sum(one.length for one in running if one.is_new)
+        size = StepSize(len(decoding), sum(decoding), prompts)
+        prompt_seconds = self._verify(size.rows + len(running) - size.decoding, size)
+        self._propose(list(map(self._accept, self.running)), size)
         for slot, one in list(self.running.items()):
             if one.length == len(one.text.tokens):
                 self._finish(slot)
@@ -191,14 +194,14 @@ class Replay(Pair):
         del self.running[slot]
         self.proposer.remove(slot)
 
-    def _verify(self, decoding: int, prompts: int) -> float:
-        """Gives the seconds that the prompts added."""
+    def _verify(self, decoding: int, size: StepSize) -> float:
+        """Gives the seconds that the prompts added to a step of `decoding` rows."""
         profile, situation = self._profile, self._situation
         self._drift = 0.98 * self._drift + 0.4 * profile.noise * self._rng.normal()
         scale = situation.step_slowdown * self._noise()
         alone, whole = (
             scale * (profile.step(rows) + situation.row_seconds * rows)
-            for rows in (decoding, decoding + prompts)
+            for rows in (decoding, size.rows + size.prompt_rows)
         )
         # The time that is lost to the drafter gives it longer to work.
         added = whole
@@ -218,21 +221,22 @@ class Replay(Pair):
         new = one.text.tokens[len(request.tokens) : one.length]
         return Verified(slot, new, accepted, one.scheduled, one.number)
 
-    def _propose(self, batch: list[Verified], decoding: int, prompts: int) -> None:
+    def _propose(self, batch: list[Verified], size: StepSize) -> None:
         is_async, wish = self._profile.is_gpu, self._wishes.popleft()
         width = wish.width_for(len(batch)) if is_async else wish.width
         if self._fixed_width is not None:
             width = self._fixed_width
-        counts, rows = [0] * len(batch), 0 if prompts else decoding
-        if width or decoding > len(batch):
+        counts = [0] * len(batch)
+        if width or size.rows > size.decoding:
             self._look_up_seconds = self._profile.look_up(len(batch))
-            counts = self.proposer.propose(batch, width, rows)[1].tolist()
+            counts = self.proposer.propose(batch, size, width).counts.tolist()
             self.now, self._look_up_seconds = self.now + self._look_up_seconds, 0.0
         else:
-            self.proposer.rest(rows)
+            self.proposer.rest(size)
         for one, count in zip(self.running.values(), counts, strict=True):
             one.scheduled = width if is_async else count
-        self._wishes.append(Wish(self.proposer.rule.width(len(batch)), len(batch), {}))
+        width = self.proposer.next_width(len(batch))
+        self._wishes.append(SchedulerFeedback(width, len(batch)))
 
     def _guess(self, number: int, position: int) -> tuple[np.ndarray, np.ndarray]:
         text = self._texts[number]

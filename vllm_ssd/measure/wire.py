@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 
-from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
-from vllm_ssd.drafter import loop
-from vllm_ssd.link import client
+from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.drafter.start import make_grower
+from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Load, Ready, ToDrafter, ToWorker
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.sources.model import proposer
+from vllm_ssd.paper.proposer import proposer_class
+from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 
@@ -43,17 +44,15 @@ class Pair:
     now = drafter_now = 0.0
 
     def __init__(
-        self, load: Load, options: Options, model: Any, setting: Setting
+        self, load: Load, model: Any, setting: Setting, kind: Any = None
     ) -> None:
-        for module, name in ((loop, "drafter_now"), (proposer, "now"), (client, "now")):
-            clock = SimpleNamespace(monotonic=lambda at=name: float(getattr(self, at)))
-            vars(module)["time"] = clock
-        self.load, self.model = load, model
+        """`kind` makes the proposer, if that is not the one that the options ask for."""
+        self.load, self.model, clock = load, model, lambda: float(self.now)
         self.supervisor: Any = SimpleNamespace(connection=None, restarts=0)
-        self.client = client.DrafterClient(self.supervisor, load.vocab_size, False)
-        matches = Matches(load.vocab_size)
-        self.proposer = proposer.Proposer(
-            self.client, options, setting, matches, Trace("target")
+        self.client = DrafterClient(self.supervisor, load.vocab_size, clock)
+        kind, matches = kind or proposer_class(load.options), Matches(load.vocab_size)
+        self.proposer: Proposer = kind(
+            self.client, load.options, setting, matches, Trace("target"), clock=clock
         )
         self.restart()
 
@@ -64,12 +63,16 @@ class Pair:
         self.outcomes: Any = Lane(ToDrafter, lambda: self.now)
         self.replies: Any = Lane(ToWorker, lambda: self.drafter_now)
         self.outcomes.receive, self.outcomes.close = self.receive, lambda: None
-        self.drafter = loop.Drafter(self.load, self.model, self.replies)
+        grower = make_grower(self.model.limits, self.load.options)
+        parts = self.load, self.model, grower, self.replies
+        self.drafter = Drafter(*parts, clock=lambda: float(self.drafter_now))
         ready = Ready("", 0.0, self.model.max_tokens)
         self.supervisor.connection = Connection(0, self.outcomes, ready)
 
     def load_draft(self) -> None:
-        """The rule is not told of new weights."""
+        """What new weights make each end forget."""
+        self.drafter.grower.forget_calibration()
+        self.proposer.rule.drafter_changed()
 
     def one_pass(self) -> bool:
         """False if the drafter rests."""

@@ -3,7 +3,7 @@
 import heapq
 import math
 
-from vllm_ssd.control.ema import Rate
+from vllm_ssd.control.ema import EMA
 
 
 def geometric_shares(draft_len: int, acceptance: float, exponent: float) -> list[float]:
@@ -24,8 +24,8 @@ class Shares:
 
     def __init__(self, uniform: bool) -> None:
         self._uniform = uniform
-        self.acceptance = Rate(0.75, memory=500, weight=20)
-        self.exponent = Rate(0.6, memory=100, weight=10)
+        self.acceptance = EMA(0.75, memory=500, weight=20)
+        self.exponent = EMA(0.6, memory=100, weight=10)
 
     def split(self, budget: int, draft_len: int) -> list[int]:
         """Outcomes for each of the `draft_len + 1` places where a draft can end."""
@@ -44,5 +44,5 @@ class Shares:
         if token in guesses[1:]:
             rank = guesses.index(token)
             self.exponent.observe(1, math.log(rank * (rank + 1)) / 2)
-        elif guesses and token != guesses[0]:
+        elif len(guesses) > 1 and token != guesses[0]:
             self.exponent.observe(0, math.log(len(guesses)))

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ssd.control.ema import Trust
-from vllm_ssd.control.record import Record
 from vllm_ssd.tree.compiled import compiled
 from vllm_ssd.tree.keys import FIRST_KEY, MASK, key_step
 from vllm_ssd.tree.matches import Found
@@ -22,7 +20,7 @@ class Node(NamedTuple):
     tokens: Sequence[int]
     chances: Sequence[float]  # Each child's, if this node is reached; 0 for no child.
     choice: int  # The draft's own. The first child may be a match's.
-    support: np.ndarray | None = None  # What the first was drawn from, under "ratio".
+    extra: bytes = b""  # What else the verifier needs to know of it.
 
 
 class Row(NamedTuple):
@@ -46,20 +44,19 @@ class TreeCopy:
     def __init__(self, position: int) -> None:
         self.key, self._position = FIRST_KEY, position  # The root's.
         self.nodes: dict[int, Node] = {}  # By key.
-        self.trust = Trust()
 
-    def move_root(self, tokens: list[int], record: Record) -> None:
-        """Whether the draft chose each token goes into `trust`, and into `record`."""
+    def move_root(self, tokens: list[int]) -> list[bool]:
+        """For each token whose parent had been read, gives whether the draft chose it."""
+        chosen = []
         for token in tokens:
-            node = self.nodes.get(self.key)
-            right = node.choice == token if node else None
-            self.trust.observe(right)
-            record.observe(right)
+            if node := self.nodes.get(self.key):
+                chosen.append(node.choice == token)
             self._position += 1
             self.key = (self.key + key_step(token, self._position)) & MASK
         # Nodes off the path are never found again, and go once the root passes them.
         nodes, near = self.nodes.items(), range(self._position, self._position + _REACH)
         self.nodes = {key: node for key, node in nodes if node.position in near}
+        return chosen
 
     def likeliest(self, width: int, branches: bool, threshold: float) -> list[Row]:
         """The root and the likeliest nodes. One below `threshold` gets no children."""
@@ -81,10 +78,6 @@ class TreeCopy:
             above, chance = rows[parent], -negated
             position, is_side = above.position + 1, above.is_side or rank > 0
             key = (above.key + key_step(token, position)) & MASK
-
-    def parents(self, rows: list[Row]) -> list[Node]:
-        """The read node that each row after the root is a child of."""
-        return [self.nodes[rows[row.parent].key] for row in rows[1:]]
 
 
 def text_to_match(rows: list[Row]) -> list[int]:
@@ -121,8 +114,6 @@ class Drafts:
 
         `caps` may give each draft fewer rows than the width.
         """
-        # Under "ratio", each chain's `TreeCopy.parents`.
-        self.paths: list[list[Node]] = []
         flat = np.array([row for walk in walks for row in walk], ROW)
         ends = np.array([len(walk) for walk in walks], np.int64).cumsum()
         # [requests, 1 + width], with chance 0 past a draft's end.
@@ -149,20 +140,15 @@ class Drafts:
     def parent_chances(self) -> np.ndarray:
         return np.take_along_axis(self.rows["chance"], self.parents, axis=1)
 
-    def after_a_pass(self, added: np.ndarray) -> np.ndarray:
-        """The chances, if the likeliest child of each open node gained this much."""
-        raised = np.take_along_axis(added, self.parents, axis=1) * (self.chances > 0)
-        new = added * (self.matched() == 0)
-        ordered = np.sort(np.hstack((self.chances + raised, new)), axis=1)
-        return ordered[:, new.shape[1] :]
+    @property
+    def is_a_miss(self) -> np.ndarray:
+        """The root has not been read, so only a match can give a draft."""
+        return self.rows["is_open"][:, 0]
 
     def matched(self) -> np.ndarray:
         """[requests, 1 + width]: the chance of the child that a match gave an open
         node."""
-        matched, requests = (
-            np.zeros(self.open_chances.shape),
-            np.arange(len(self.open_chances)),
-        )
+        matched, requests = np.zeros(self.rows.shape), np.arange(len(self.rows))
         np.add.at(matched, (requests[:, None], self.parents), self.chances)
         return matched * (self.open_chances > 0)
 

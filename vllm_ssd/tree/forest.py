@@ -6,12 +6,11 @@ tree `t`, a stand-in parent whose only child is the root.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from vllm_ssd.tree.compiled import compiled
-from vllm_ssd.tree.keys import FIRST_KEY, MASK, key_after, key_step, set_keys
+from vllm_ssd.tree.keys import FIRST_KEY, MASK, key_after, key_step
 from vllm_ssd.tree.matches import TAIL, tail_of
 
 NONE = -1
@@ -21,14 +20,6 @@ _WHOLE = ("tree", "parent", "rank", "depth", "position", "token")
 _NODE = np.dtype([*((name, "i8") for name in _WHOLE), ("key", "u8")])
 # A child's chance is the one that it has if its parent is reached.
 _CHILD = np.dtype([("token", "i8"), ("chance", "f8"), ("node", "i8")])
-
-
-class Place(NamedTuple):
-    """Where some nodes lie. A turn is a step to any child but the first."""
-
-    chances: np.ndarray  # [nodes, depth], of each ancestor, and from then on its own
-    turns: np.ndarray
-    first_turn: np.ndarray  # Its depth.
 
 
 class Forest:
@@ -56,7 +47,7 @@ class Forest:
         self.tree[nodes], self.children["node"][tree] = NONE, NONE
         self.free += len(nodes)
 
-    def nodes_of(self, trees: Sequence[int]) -> np.ndarray:
+    def nodes_of(self, trees: Sequence[int] | np.ndarray) -> np.ndarray:
         chosen = np.zeros(self.trees + 1, dtype=bool)  # The last is for NONE.
         chosen[trees] = True
         return self.trees + np.flatnonzero(chosen[self.tree[self.trees :]])
@@ -83,7 +74,6 @@ class Forest:
     ) -> np.ndarray:
         """Give indices to runs of nodes, each the child of the one before."""
         new = _open(self.nodes, parents, firsts, more, counts)
-        set_keys(self.nodes, new)
         self.free -= len(new)
         return new
 
@@ -105,9 +95,6 @@ class Forest:
     def tails(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """[parents, TAIL]: the end of each one's text, with one more token."""
         return _tails(self.nodes, self._tails, parents, tokens)
-
-    def place(self, nodes: np.ndarray) -> Place:
-        return Place(*_place(self.nodes, self.children, self.paths(nodes)))
 
     def _set_stem(self, tree: int, text: list[int], root: int) -> None:
         position = len(text) - 1
@@ -164,6 +151,7 @@ def _open(
             node.tree, node.parent, node.rank = above.tree, parent, 0
             node.depth, node.position = above.depth + 1, above.position + 1
             node.token = more[run, step - 1] if step else firsts[run]
+            node.key = above.key + key_step(node.token, node.position)
             new[row], row, parent = index, row + 1, index
     return new
 
@@ -212,22 +200,3 @@ def _tails(
                 behind += 1
                 tails[row, column] = stems[index, -behind]
     return tails
-
-
-@compiled
-def _place(
-    nodes: np.ndarray, children: np.ndarray, paths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    chances = np.empty(paths.shape)
-    turns, first_turn = np.zeros(len(paths), np.int64), np.zeros(len(paths), np.int64)
-    for row, path in enumerate(paths):
-        chance = 1.0
-        for level, index in enumerate(path):
-            if index != NONE:
-                node = nodes[index]
-                chance *= children[node.parent, node.rank].chance
-                if node.rank:
-                    first_turn[row] = first_turn[row] or level
-                    turns[row] += 1
-            chances[row, level] = chance
-    return chances, turns, first_turn

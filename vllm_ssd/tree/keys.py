@@ -25,11 +25,3 @@ def key_after(key: int, position: int, tokens: Sequence[int]) -> int:
     """The key that `tokens` lead to, from the node with this key and position."""
     steps = (key_step(token, at) for at, token in enumerate(tokens, position + 1))
     return (key + sum(steps)) & MASK
-
-
-@compiled
-def set_keys(nodes: np.ndarray, new: np.ndarray) -> None:
-    """`nodes` are a forest's. A parent comes before its child in `new`."""
-    for index in new:
-        node = nodes[index]
-        node.key = nodes[node.parent].key + key_step(node.token, node.position)

@@ -13,7 +13,6 @@ from vllm_ssd.compat import versions
 from vllm_ssd.compat.attention import allow_custom_attention
 from vllm_ssd.compat.runner import RequestState
 from vllm_ssd.compat.target import Target
-from vllm_ssd.config.options import Options
 from vllm_ssd.verify.check import SHORTEST_CONTEXT, disagreement
 from vllm_ssd.verify.shapes import MAX_TREE_WIDTH
 from vllm_ssd.verify.trees import Trees
@@ -23,8 +22,9 @@ logger = logging.getLogger("vllm.ssd")
 
 
 class Shape:
-    def __init__(self, config: VllmConfig, options: Options) -> None:
+    def __init__(self, config: VllmConfig) -> None:
         self.trees: Trees | None = None
+        options = config.speculative_config.ssd_options
         method = config.speculative_config.speculator_config
         self._is_heard = method.hears_the_worker(config)
         self._is_forced = options.shape == "tree"

@@ -11,8 +11,7 @@ from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.config import checks
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.width import MOST_ROWS, ladder
-from vllm_ssd.sources.model import launch
-from vllm_ssd.worker import extension, graph_sizes, metrics
+from vllm_ssd.worker import extension, graph_sizes, host, metrics
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
@@ -40,9 +39,13 @@ class SSDConfig(MethodConfig):
 
     @classmethod
     def configure(cls, spec: "SpeculativeConfig") -> None:
-        options = Options.parse(spec.speculator_options)  # Before any download.
-        checks.check_combinations(spec, options)
+        spec.ssd_options = Options.parse(spec.speculator_options)  # Before a download.
+        checks.check_combinations(spec)
         checks.check_speculative_options(spec)
+        for address in spec.ssd_options.addresses:
+            from vllm_ssd.fleet.address import key_for
+
+            key_for(address)  # A missing key is refused before the models load.
         spec.draft_tensor_parallel_size = 1
         super().configure(spec)
 
@@ -50,7 +53,7 @@ class SSDConfig(MethodConfig):
     def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
         if spec.num_speculative_tokens is None:
             # The ratio test's distributions take memory for each of the K positions.
-            is_coupled = Options.parse(spec.speculator_options).verify == "coupled"
+            is_coupled = spec.ssd_options.verify == "coupled"
             target = spec.target_model_config
             rule_picks_width = (
                 is_coupled
@@ -75,10 +78,10 @@ class SSDConfig(MethodConfig):
         if parallel.data_parallel_size_local > 1 and not parallel.use_ray:
             spec.ssd_meeting = secrets.token_hex(8), secrets.token_hex(32)
             # The replicas must agree on this, and later their drafters would count.
-            device = Options.parse(spec.speculator_options).draft_device
+            device = spec.ssd_options.draft_device
             if current_platform.is_cuda() and device.startswith(("auto", "cuda")):
                 gpus = range(current_platform.device_count())
-                spec.ssd_busy_gpus = list(filter(launch.is_busy, gpus))
+                spec.ssd_busy_gpus = list(filter(host.is_busy, gpus))
 
     def update_vllm_config(self, config: "VllmConfig") -> None:
         scheduler = config.scheduler_config
@@ -131,7 +134,7 @@ def _steers(
     # Replicas that share experts step together, so all must draft as many tokens.
     in_step = parallel.data_parallel_size > 1 and model.is_moe
     return (
-        Options.parse(spec.speculator_options).fallback == "auto"
+        spec.ssd_options.fallback == "auto"
         and _hears_the_worker(spec, parallel)
         and not (in_step or spec.num_speculative_tokens_per_batch_size)
     )

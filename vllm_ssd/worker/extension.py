@@ -1,6 +1,5 @@
 """What SSD adds to vLLM's workers: two calls, and a part in their warm-up and sleep."""
 
-from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -11,37 +10,24 @@ _JOINED = "SSDExtension+"
 
 
 class SSDExtension:
-    # Only a worker needs `compat`, so these methods import it themselves.
+    model_runner: Any
 
     def init_worker_extension(self) -> None:
-        from vllm_ssd.compat.sleep import pass_sleep_on
-        from vllm_ssd.compat.warm_up import call_around_warm_up, limit_warm_up_steps
+        from vllm_ssd.compat.worker import hook_worker  # Only a worker needs this.
 
-        call_around_warm_up(self)
-        limit_warm_up_steps()
-        pass_sleep_on(self)
+        hook_worker(self)
         if users := getattr(super(), "init_worker_extension", None):
             users()
 
-    def around_warm_up(self) -> AbstractContextManager[None]:
-        from vllm_ssd.compat.runner import speculator_of
-
-        speculator = speculator_of(self)
-        return speculator.around_warm_up(self) if speculator else nullcontext()
-
     def ssd_stats(self) -> dict[str, Any] | None:
         """None on the ranks that own no drafter."""
-        from vllm_ssd.compat.runner import speculator_of
-
-        speculator = speculator_of(self)
-        return speculator.stats() if speculator else None
+        speculator = self.model_runner.speculator
+        return speculator and speculator.source.stats()
 
     def ssd_load_draft(self, model: str) -> str | None:
         """Gives the error, if there is one. To raise it could stop the engine."""
-        from vllm_ssd.compat.runner import speculator_of
-
-        speculator = speculator_of(self)
-        return speculator.load_draft(model) if speculator else None
+        speculator = self.model_runner.speculator
+        return speculator and speculator.source.load(model)
 
 
 def attach(parallel_config: "ParallelConfig") -> None:

@@ -10,7 +10,6 @@ from vllm.config import VllmConfig
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.scheduler import (
     DraftTokenIds,
-    DynamicLength,
     ModelRunnerOutput,
     Scheduler,
     SchedulerOutput,
@@ -19,8 +18,7 @@ from vllm_ssd.compat.scheduler import (
     tokens_before_grammar,
     vllms_scheduler,
 )
-from vllm_ssd.config.options import Options
-from vllm_ssd.control.width import MOST_ROWS, Wish, widest
+from vllm_ssd.control.width import MOST_ROWS, SchedulerFeedback, widest
 from vllm_ssd.link.messages import Scope
 from vllm_ssd.verify.masks import MasksTrees
 
@@ -64,11 +62,6 @@ class StampsRequests:
     vllm_config: VllmConfig
     _epoch = ""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        given = self.vllm_config.speculative_config.speculator_options
-        self._share_answers = Options.parse(given).share_answers
-
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:
@@ -95,7 +88,11 @@ class StampsRequests:
         # streamed chunks. Requests that have one salt already trust each other.
         is_trusted = bool(salt and config.cache_config.enable_prefix_caching)
         cached = locally_cached_tokens(request, computed)
-        return Scope(digest, cached, is_trusted or self._share_answers)
+        return Scope(
+            digest,
+            cached,
+            is_trusted or config.speculative_config.ssd_options.share_answers,
+        )
 
 
 @overrides(Scheduler)
@@ -109,7 +106,7 @@ class CountsDrafts:
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         step, output = scheduler_output, model_runner_output
-        rows = wish.rows if (wish := feedback_in(output)) else {}
+        rows = feedback.rows if (feedback := feedback_in(output)) else {}
         counts = [0] * len(output.req_ids)
         for index, sampled in enumerate(output.sampled_token_ids):
             name = output.req_ids[index]
@@ -144,27 +141,32 @@ class _Widths:
     """What vLLM indexes by batch size for each step's width."""
 
     def __init__(self, width: int, trims: bool) -> None:
-        self.wish, self._trims = Wish(width, _FIRST_BATCH, {}), trims
+        self.feedback, self._trims = SchedulerFeedback(width, _FIRST_BATCH), trims
 
     def __getitem__(self, batch: int) -> int:
-        width = self.wish.width if self._trims else self.wish.width_for(batch)
+        width = self.feedback.width if self._trims else self.feedback.width_for(batch)
         return widest(width, batch, MOST_ROWS)
 
 
 @overrides(Scheduler)
-class SteersWidth(DynamicLength):
+class SteersWidth:
     """Gives the batch the width that the worker's rule last asked for."""
 
-    def build_dynamic_sd_lookup(self) -> _Widths:
-        trims = isinstance(self, TrimsDrafts)
-        self._widths = _Widths(self.vllm_config.num_speculative_tokens, trims)
-        return self._widths
+    vllm_config: VllmConfig
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        width, trims = (
+            self.vllm_config.num_speculative_tokens,
+            isinstance(self, TrimsDrafts),
+        )
+        self.dynamic_sd_lookup = self._widths = _Widths(width, trims)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         step, output = scheduler_output, model_runner_output
-        self._widths.wish = feedback_in(output) or self._widths.wish
+        self._widths.feedback = feedback_in(output) or self._widths.feedback
         return super().update_from_output(step, output)  # type: ignore[misc]
 
 

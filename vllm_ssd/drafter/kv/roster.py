@@ -1,12 +1,10 @@
 """The requests that the drafter follows, and who holds which KV blocks.
 
 A request's blocks hold the text before its tree's root. When blocks run short, the
-client that holds most has its newest requests shed, and each is taken up again once
-there is room.
+newest requests are shed, and each is taken up again once there is room.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +22,6 @@ class Request:
     tree: int
     tokens: list[int]
     scope: bytes
-    cap: int
     reusable: int  # The most tokens whose KV it may take from the cache.
     admitted: bool = False
     blocks: list[int] = field(default_factory=list)
@@ -45,7 +42,6 @@ class Roster:
         self._max_len, self._on_shed = max_len, on_shed
         self._requests: dict[Name, Request] = {}  # Oldest first.
         self.by_tree: dict[int, Request] = {}
-        self._held = Counter[bytes]()  # Blocks, by client.
         self._unused = list(range(trees))[::-1]
         self.cached = np.zeros(trees, dtype=np.int64)  # Tokens whose KV is in blocks.
         self.backlog = np.zeros(trees, dtype=np.int64)  # The rest before the root.
@@ -59,9 +55,7 @@ class Roster:
     def add(self, client: bytes, message: Add) -> Request:
         name, tree = (client, message.request), self._unused.pop()
         scope = message.scope
-        request = Request(
-            name, tree, message.tokens, scope.digest, message.cap, scope.cached_tokens
-        )
+        request = Request(name, tree, message.tokens, scope.digest, scope.cached_tokens)
         self._requests[name] = self.by_tree[tree] = request
         self.backlog[tree] = NEVER
         return request
@@ -79,38 +73,35 @@ class Roster:
             self._shed(request)
         self.pool = BlockPool(self.pool.capacity + 1)
 
-    def grow(self, trees: Iterable[int]) -> None:
-        """Give these trees' requests the blocks for their longer texts."""
-        for request in map(self.by_tree.__getitem__, trees):
+    def accept(self, paths: dict[int, list[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """These trees' texts have grown, at first by these read nodes. Gives the nodes
+        whose KV is kept, and their slots."""
+        for request in map(self.by_tree.__getitem__, paths):
             if request.admitted and len(request.tokens) > self._max_len:
                 self._shed(request)
             while request.admitted and self._lacks(request) > self.pool.free:
-                self._shed_from(self._richest())
+                self._shed(self._first_to_shed())
             if request.admitted:
                 self._grow(request)
+        kept = []
+        for tree, path in paths.items():
+            if self.by_tree[tree].admitted:
+                kept += [(tree, *one) for one in enumerate(path, self.cached[tree])]
+                self.advance(tree, len(path))
+        trees, positions, nodes = np.array(kept, np.int64).reshape(-1, 3).T
+        return nodes, self.table.slots(trees, positions)
 
-    def make_room(self) -> set[bytes]:
-        """Take up the requests that fit. Gives the clients that it did so for."""
-        waiting, served = [one for one in self if not one.admitted], set()
-        admitted = len(self._requests) - len(waiting)
-        clients = len({name for name, _ in self._requests}) if waiting else 1
-        share = self.pool.capacity // clients
-        for request in (one for one in waiting if len(one.tokens) <= self._max_len):
-            lacks, client = self._lacks(request), request.name[0]
-            # Each gets room to grow by a block, so that it is not shed again at once.
-            needed = lacks + admitted
-            if clients > 1 and self._held[client] + lacks < share:
-                # A client within its share takes blocks from those past theirs.
-                needed = lacks
-                while needed >= self.pool.free and self._held[self._richest()] > share:
-                    self._shed_from(self._richest())
-                    admitted -= 1
-            if needed < self.pool.free:
-                request.admitted, admitted = True, admitted + 1
-                served.add(client)
+    def make_room(self) -> np.ndarray:
+        """Take up the requests that fit. Gives their trees."""
+        waiting, trees = [one for one in self if not one.admitted], list[int]()
+        for request in waiting:
+            admitted = len(self._requests) - len(waiting) + len(trees)
+            if len(request.tokens) <= self._max_len and self._fits(request, admitted):
+                request.admitted = True
+                trees.append(request.tree)
                 self._share_prefix(request)
                 self._grow(request)
-        return served
+        return np.array(trees, np.int64)
 
     def advance(self, tree: int, count: int) -> None:
         """More tokens have their KV. Offer the blocks that they complete for reuse."""
@@ -136,19 +127,16 @@ class Roster:
         if blocks:
             self.table.put(request.tree, len(request.blocks), blocks)
             request.blocks += blocks
-            self._held[request.name[0]] += len(blocks)
 
-    def _richest(self) -> bytes:
-        names = (request.name[0] for request in self if request.admitted)
-        return max(names, key=self._held.__getitem__)
+    def _fits(self, request: Request, admitted: int) -> bool:
+        """Each keeps room to grow by a block, so that it is not shed again at once."""
+        return self._lacks(request) + admitted < self.pool.free
 
-    def _shed_from(self, client: bytes) -> None:
-        newest_first = reversed(self._requests.values())
-        self._shed(next(r for r in newest_first if r.admitted and r.name[0] == client))
+    def _first_to_shed(self) -> Request:
+        return next(one for one in reversed(self._requests.values()) if one.admitted)
 
     def _shed(self, request: Request) -> None:
         self.pool.release(reversed(request.blocks))  # A prefix outlives its tail.
-        self._held -= Counter({request.name[0]: len(request.blocks)})
         request.blocks, request.hashes, request.admitted = [], [], False
         request.reusable = max(request.reusable, int(self.cached[request.tree]))
         self.cached[request.tree], self.backlog[request.tree] = 0, NEVER

@@ -7,7 +7,7 @@ from vllm_ssd.compat.bare_model import fit_context_to_cache
 from vllm_ssd.drafter.sizes import BLOCK_SIZE, node_count
 from vllm_ssd.link.messages import Load
 
-INT8_WORKER = "vllm_ssd.drafter.model.int8.Int8Worker"
+INT8_WORKER = "vllm_ssd.portable.int8_worker.Int8Worker"
 
 
 def draft_config(load: Load) -> VllmConfig:

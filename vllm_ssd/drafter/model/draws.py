@@ -1,12 +1,10 @@
-"""How a node's logits become its children, for each kind of verification."""
+"""How a node's logits become its children."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_ssd.config.options import RATIO_SUPPORT
 from vllm_ssd.drafter.constraints.penalties import BANNED
 from vllm_ssd_kernels.noise import gumbel_noise
 from vllm_ssd_kernels.noised_topk import TopK, noised_topk
@@ -14,10 +12,8 @@ from vllm_ssd_kernels.noised_topk import TopK, noised_topk
 # The draft's scores are read as the target's with an error. Dividing by this before
 # the softmax gives about the rates at which the target picks each token.
 SHARPNESS = 0.75
-_LEAST_C = 1e-12  # With C = 0 and a narrow top-k, no token would be left.
-# The ratio test accepts even an unlikely token if the target finds it no less likely.
-# The first guess is that it does so with the token's probability to this power.
-_RATIO_STRICTNESS = 0.2
+# A request's top-k, top-p and min-p are applied to the likeliest this many tokens.
+LIKELIEST = 64
 
 
 class Samplings(NamedTuple):
@@ -64,7 +60,7 @@ def coupled(
         logits, s.temperature, s.seeds, s.positions, count, sharpness, use_fp64
     )
     if cuts:
-        kept = _kept(logits, s)
+        kept = likeliest(logits, s)
         noise = gumbel_noise(s.seeds, s.positions, kept.tokens, use_fp64).float()
         scores = (kept.log_probs + noise) * s.temperature[:, None] / SHARPNESS
         best, ranks = scores.log_softmax(dim=1).topk(tokens.shape[1])
@@ -72,38 +68,7 @@ def coupled(
         is_cut = kept.log_probs[:, -1:].isinf() & (s.temperature[:, None] > 0)
         tokens = torch.where(is_cut, kept.tokens.gather(1, ranks), tokens)
         log_probs = torch.where(is_cut, best, log_probs)
-    return torch.cat((_padded(tokens, count, -1), _padded(log_probs.exp(), count)), 1)
-
-
-def ratio(logits: Tensor, s: Samplings, count: int, saguaro_c: float) -> Tensor:
-    """As `coupled`, but the first token is drawn with noise of the draft's own.
-
-    Two more groups of columns give the distribution that it was drawn from: token ids,
-    and their logits before temperature.
-    """
-    tokens, log_p = _kept(logits, s)
-    sampled = s.temperature[:, None] > 0
-    ranks = torch.arange(tokens.shape[1], device=tokens.device)
-    damped = sampled & (ranks < s.fan_outs[:, None])
-    log_q = (log_p + damped * math.log(max(saguaro_c, _LEAST_C))).log_softmax(dim=1)
-    # No two nodes share noise. If they did, which nodes are read could depend on the
-    # noise of a token that is yet to be drawn.
-    noise = gumbel_noise(s.seeds ^ s.keys, s.positions, len(ranks))
-    drawn = (log_q + sampled * noise).argmax(dim=1, keepdim=True)
-    probs = log_p.softmax(dim=1)
-    own = probs.gather(1, drawn)
-    accepted = torch.where(sampled, own**_RATIO_STRICTNESS, own)
-    others = ranks[:-1][: count - 1]
-    others = others + (others >= drawn)
-    rest = probs.gather(1, others) * (1 - accepted) / (1 - own).clamp(min=1e-6)
-    temperature = torch.where(sampled, s.temperature[:, None], 1.0)
-    parts = (
-        _padded(tokens.gather(1, torch.cat((drawn, others), 1)), count, -1),
-        _padded(torch.cat((accepted, rest), 1), count),
-        _padded(tokens, RATIO_SUPPORT),
-        _padded(log_q * temperature, RATIO_SUPPORT, -math.inf),
-    )
-    return torch.cat(parts, dim=1)
+    return torch.cat((padded(tokens, count, -1), padded(log_probs.exp(), count)), 1)
 
 
 def truncate(log_probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
@@ -120,15 +85,15 @@ def truncate(log_probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> 
     return log_probs.masked_fill(~kept, -torch.inf)
 
 
-def _kept(logits: Tensor, s: Samplings) -> TopK:
+def likeliest(logits: Tensor, s: Samplings) -> TopK:
     """The best few tokens without noise, at the request's temperature and cuts."""
     temperature = torch.where(s.temperature > 0, s.temperature, SHARPNESS)
     silent = torch.zeros_like(temperature)
-    top = noised_topk(logits, silent, s.seeds, s.positions, RATIO_SUPPORT, temperature)
+    top = noised_topk(logits, silent, s.seeds, s.positions, LIKELIEST, temperature)
     return TopK(top.tokens, truncate(top.log_probs, s.top_k, s.top_p, s.min_p))
 
 
-def _padded(columns: Tensor, count: int, value: float = 0) -> Tensor:
+def padded(columns: Tensor, count: int, value: float = 0) -> Tensor:
     """In float32, and wider where the vocabulary has fewer than `count` tokens."""
     missing = count - columns.shape[1]
     return torch.nn.functional.pad(columns.float(), (0, missing), value=value)

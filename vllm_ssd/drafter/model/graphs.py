@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_ssd.drafter.model.cpu_graph import CannotReplay, CpuGraph
+from vllm_ssd.portable.graph import CannotReplay, CpuGraph
 
 
 class _Graph(NamedTuple):

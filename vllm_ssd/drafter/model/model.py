@@ -12,18 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_ssd.config.options import Options
 from vllm_ssd.drafter import sizes
 from vllm_ssd.drafter.constraints.constrainer import NO_EDITS, Edits
 from vllm_ssd.drafter.kv.blocks import BlockTable
 from vllm_ssd.drafter.model import draws
 from vllm_ssd.drafter.model.engine import DraftEngine
 from vllm_ssd.drafter.model.graphs import Graphs
-from vllm_ssd.drafter.model.rows import Draws, Rows, pack
-from vllm_ssd.drafter.model.sequences import Apart
+from vllm_ssd.drafter.model.sequences import SequencePass
+from vllm_ssd.drafter.rows import Draws, Rows, pack
 from vllm_ssd.drafter.sizes import BLOCK_SIZE
 from vllm_ssd.link.messages import Load
-from vllm_ssd.tree.grower import children_listed, tree_depth
+from vllm_ssd.tree.grower import tree_depth
 from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout
 
 _GPU_ROWS = (8, 32, 64, 128, 256)  # Besides a whole pass.
@@ -35,7 +34,6 @@ _MAX_NODES = 256  # In one pass.
 class DraftModel:
     def __init__(self, load: Load, engine: DraftEngine) -> None:
         self._load, self.engine = load, engine
-        self._options = Options.parse(load.options)
         self._depth, self.max_tokens = tree_depth(load.width), engine.max_tokens
         self.max_nodes = min(self.max_tokens, _MAX_NODES)
         quarter = engine.num_blocks // 4
@@ -45,16 +43,17 @@ class DraftModel:
         self._first_slot = self.num_blocks * BLOCK_SIZE - load.num_slots
 
         # Whether a node can share a pass with its parent, or with committed tokens.
-        self.mixes_rows, self._apart = engine.has_tree_attention, None
+        self.mixes_rows, self._sequences = engine.has_tree_attention, None
         if not self.mixes_rows:
             each = sizes.scratch_blocks(load.width)
             self.max_nodes = max(1, min(self.max_nodes, quarter // each))
             self.num_blocks -= self.max_nodes * each
-            self._apart = Apart(engine, self.num_blocks, each, self._first_slot)
+            self._sequences = SequencePass(
+                engine, self.num_blocks, each, self._first_slot
+            )
         max_len = min(engine.max_len, (self.num_blocks - 2) * BLOCK_SIZE)
         on_cpu = engine.device.type == "cpu"
         self.limits = sizes.limits(load, node_blocks * BLOCK_SIZE, max_len, on_cpu)
-        self._children = children_listed(self.limits, self._options)
         kind = engine.graph_kind if self.mixes_rows else None
         self._graphs = Graphs(engine.device, kind)
         self._sizes: list[int] = []  # The rows that a pass is padded to.
@@ -80,13 +79,15 @@ class DraftModel:
     def read(
         self, rows: Rows, drawn: Draws, edits: Edits | None = None
     ) -> tuple[np.ndarray, ...]:
-        """For each node: its children's tokens, their probabilities, and under "ratio"
-        the distribution that the first was drawn from."""
-        nodes, count = len(rows.depths), self._children
+        """For each node: its children's tokens, their probabilities, and whatever else
+        `_draw` gives."""
+        nodes, count = len(rows.depths), self.limits.children
         for tree in self.table.take_changed():
             self._table[tree] = torch.from_numpy(self.table.blocks[tree])
-        if self._apart:
-            found = self._head_alone(self._apart.run(rows, self.table), drawn, edits)
+        if self._sequences:
+            found = self._head_alone(
+                self._sequences.run(rows, self.table), drawn, edits
+            )
         elif edits or self.engine.graph_kind == "CPU":
             # The output layer runs outside the graph, since edits vary in size, and on
             # a CPU Python looks up each row's noise.
@@ -203,15 +204,16 @@ class DraftModel:
     ) -> Tensor:
         """Draw children for as many of the last rows as have sampling parameters."""
         if not integers.shape[1]:
-            return torch.zeros(0, 2 * self._children)
+            return torch.zeros(0, 2 * self.limits.children)
         logits = self.engine.logits(hidden[-integers.shape[1] :])
         logits = logits[:, : self._load.vocab_size]
         if edits:
             logits = draws.edited(logits, self._load.vocab_size, *edits)
-        inputs = logits, draws.Samplings(*integers, *floats), self._children
-        if self._options.verify == "ratio":
-            return draws.ratio(*inputs, self._options.saguaro_c)
-        return draws.coupled(*inputs, cuts, self._load.use_fp64_gumbel)
+        return self._draw(logits, draws.Samplings(*integers, *floats), cuts)
+
+    def _draw(self, logits: Tensor, samplings: draws.Samplings, cuts: bool) -> Tensor:
+        count, use_fp64 = self.limits.children, self._load.use_fp64_gumbel
+        return draws.coupled(logits, samplings, count, cuts, use_fp64)
 
 
 def _padded(array: np.ndarray, size: int) -> np.ndarray:

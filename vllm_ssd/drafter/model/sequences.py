@@ -10,11 +10,11 @@ from torch import Tensor
 
 from vllm_ssd.drafter.kv.blocks import BlockTable
 from vllm_ssd.drafter.model.engine import DraftEngine
-from vllm_ssd.drafter.model.rows import Rows
+from vllm_ssd.drafter.rows import Rows
 from vllm_ssd.drafter.sizes import BLOCK_SIZE
 
 
-class Apart:
+class SequencePass:
     def __init__(
         self, engine: DraftEngine, first_block: int, blocks_each: int, first_slot: int
     ) -> None:

@@ -1,7 +1,6 @@
 """Turns the engine's config into what a drafter and the rule are started with."""
 
 import os
-from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,12 +9,10 @@ from vllm.platforms import current_platform
 
 from vllm_ssd import portable
 from vllm_ssd.compat.config import get_config, get_draft_load_config, rope_overrides
-from vllm_ssd.compat.host import cpu_quota, gpu_memory
-from vllm_ssd.config.options import Options
+from vllm_ssd.compat.host import gpu_memory
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.link.messages import Load
-from vllm_ssd.worker.placement import Host, Placement, available_cores
-from vllm_ssd.worker.ray_gpu import book_gpu
+from vllm_ssd.worker.placement import Placement
 
 # The most tokens in one pass, and so the longest that an answer can be held up.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
@@ -23,8 +20,6 @@ _CPU_KNEE, _GPU_KNEE = 12, 192  # The rows that are first thought to double a ti
 _CPU_KV_BYTES = 1 << 30
 _SHARED_GPU_KV_SHARE = 0.025
 _OWN_GPU_SHARE = 0.85
-# The driver and a display hold some memory even on a GPU that nobody computes on.
-_IDLE_GPU_BYTES, _IDLE_GPU_SHARE = 3 << 29, 0.1
 # These describe the worker's rank, threads or cache, and would mislead the drafter.
 _WORKER_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "VLLM_DP_"),
@@ -33,65 +28,15 @@ _WORKER_VARIABLES = (
 )
 
 
-def describe_host(
-    config: VllmConfig, device: torch.device, may_book: bool = False
-) -> Host:
-    """With `may_book`, a worker under Ray asks Ray for a spare GPU, if it needs one."""
-    parallel, spec = config.parallel_config, config.speculative_config
-    replica = parallel.data_parallel_rank_local or 0
-    replicas = max(spec.ssd_replicas, replica + 1)
-    host = Host(
-        available_cores(),
-        replica=replica,
-        replicas=replicas,
-        are_siblings=bool(spec.ssd_meeting),
-        cpu_quota=cpu_quota(),
-    )
-    if device.type == "cpu":
-        return host
-    if not current_platform.is_cuda():
-        name = current_platform.device_name  # ROCm's device type is "cuda".
-        raise ValueError(f'The method "ssd" runs on CUDA and CPUs, not on {name}.')
-    visible = range(current_platform.device_count())
-    usable = list(visible)
-    if spec.ssd_device_ids:
-        physical = current_platform.visible_device_id_to_physical_device_id
-        index = {physical(gpu): gpu for gpu in visible}
-        usable = [index[gpu] for gpu in spec.ssd_device_ids if gpu in index]
-    taken = replicas * parallel.local_world_size
-    if parallel.use_ray or parallel.data_parallel_external_lb:
-        taken = len(usable)  # Those that look spare may be other workers'.
-    host = replace(
-        host,
-        gpus=len(visible),
-        target_gpus=[*usable[:taken], device.index],
-        spare_gpus=[gpu for gpu in usable[taken:] if gpu != device.index],
-        own_gpu=device.index,
-        is_busy=spec.ssd_busy_gpus.__contains__ if spec.ssd_meeting else is_busy,
-    )
-    is_auto = Options.parse(spec.speculator_options).draft_device == "auto"
-    if parallel.use_ray and may_book and is_auto:
-        ids = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, visible))
-        gpus = {name: gpu for gpu, name in enumerate(ids.split(","))}
-        if booked := book_gpu(lambda name: name in gpus and not is_busy(gpus[name])):
-            return replace(host, spare_gpus=[gpus[booked]], replica=0, replicas=1)
-    return host
-
-
-def is_busy(gpu: int) -> bool:
-    free, total = gpu_memory(gpu)
-    return total - free > min(_IDLE_GPU_BYTES, _IDLE_GPU_SHARE * total)
-
-
-def load_message(config: VllmConfig, options: Options, placement: Placement) -> Load:
+def load_message(config: VllmConfig, placement: Placement) -> Load:
     max_kv_bytes = _CPU_KV_BYTES if placement.gpu is None else None
     if placement.shares_gpu:
         assert placement.gpu is not None
         max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
-    target = config.model_config
+    target, options = config.model_config, config.speculative_config.ssd_options
     return Load(
         engine_args=_engine_args(config, placement),
-        options=asdict(options),
+        options=options,
         num_slots=config.scheduler_config.max_num_seqs,
         width=config.num_speculative_tokens,
         max_kv_bytes=max_kv_bytes,
@@ -117,7 +62,8 @@ def grammar_switches(config: VllmConfig) -> dict[str, bool]:
     }
 
 
-def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> Setting:
+def rule_setting(config: VllmConfig, placement: Placement) -> Setting:
+    options = config.speculative_config.ssd_options
     on_cpu, share = current_platform.is_cpu(), float(placement.shares_gpu)
     if placement.is_shared:
         share = 0.0
@@ -129,13 +75,12 @@ def rule_setting(config: VllmConfig, options: Options, placement: Placement) -> 
     drafts_on_cpu = on_cpu if placement.addresses else placement.gpu is None
     return Setting(
         config.num_speculative_tokens,
+        options.most_nodes,
         config.speculative_config.speculator_config.trims(config),
-        share * (options.overlap is not True),
-        options.overlap is not False,
+        options.overlaps(share),
+        share,
         _CPU_KNEE if on_cpu else _GPU_KNEE,
         _CPU_KNEE if drafts_on_cpu else _GPU_KNEE,
-        options.verify == "ratio",
-        placement.is_shared,
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ssd.compat.pytorch import (
+from vllm_ssd.portable.pytorch import (
     TorchDispatchMode,
     call_cpu_form,
     name_of,

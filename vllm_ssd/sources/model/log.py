@@ -7,18 +7,34 @@ from dataclasses import fields
 from typing import Any
 
 from vllm import envs
+from vllm.config import VllmConfig
 
 from vllm_ssd.advice import advise, signs
-from vllm_ssd.config.options import Options
 from vllm_ssd.link.counters import MISS_CAUSES, Counters
+from vllm_ssd.sources.model.proposer import Proposer
+from vllm_ssd.worker.placement import Placement
 
 logger = logging.getLogger("vllm.ssd")
 
 _ADVICE_STEPS = 100  # Fewer would judge SSD by one request's first words.
 
 
-def say_choices(options: Options, width: int, chosen: Mapping[str, str]) -> None:
-    """`chosen` has what "auto" means here, for each option that allows it."""
+def say_choices(
+    config: VllmConfig, where: Placement, proposer: Proposer, has_trees: bool
+) -> None:
+    """What "auto" means here, for each option that has that value."""
+    spec, width = config.speculative_config, config.num_speculative_tokens
+    options, steers = spec.ssd_options, spec.speculator_config.steers(config)
+    proposer.client.listen()
+    chosen = {
+        "draft_device": str(where),
+        "shape": "tree" if has_trees else "chain",
+        "overlap": str(proposer.rule.setting.overlaps).lower(),
+        "budget": f"up to {options.most_nodes} nodes",
+        "fallback": "waits and rows as they pay" if steers else "waits as they pay",
+        "draft_threshold": "none",
+        "timeout_ms": f"{1000 * proposer.client.patience(width):.0f} at first",
+    }
     autos = [f"{k}: {v}" for k, v in chosen.items() if getattr(options, k) == "auto"]
     choices = "; ".join(autos) or "nothing"
     logger.info("SSD drafts up to %d tokens a step. 'auto' chose %s.", width, choices)
@@ -53,7 +69,7 @@ def _growth(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _write_figures(new: Mapping[str, float], stats: Mapping[str, Any]) -> None:
-    speedup = signs(new)["estimated_speedup"]
+    speedup = stats["estimated_speedup"]
     logger.info(
         "SSD metrics: Look-ups: %d, Hit rate: %.1f%%, Late hits: %d, Misses: %s, "
         "Waited: %.0f ms, Drafter round: %.1f ms, Draft KV usage: %.1f%%, Restarts: "

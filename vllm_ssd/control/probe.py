@@ -1,0 +1,45 @@
+"""When to try a setting that is not in use, since nothing else would measure it."""
+
+# In steps. The longest interval bounds how long a change can go unnoticed.
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 256
+# Each way. Of four steps at width 0 two can be timed, and the curve needs two.
+_STEPS = 4
+_TIME_SHARE = 0.02  # The most that probes may lose.
+
+
+class Probe:
+    """A probe is a few steps that are wider than the rule would choose, and then a few
+    that are narrower. All times here are counts of steps."""
+
+    def __init__(self, now: int) -> None:
+        self._ended, self._interval = now, _FIRST_INTERVAL
+        self._steps_left, self._lost = 0, 0.0
+
+    @property
+    def direction(self) -> int:
+        """1 for wider, -1 for narrower, and 0 between probes."""
+        if not self._steps_left:
+            return 0
+        return 1 if self._steps_left > _STEPS else -1
+
+    def hasten(self) -> None:
+        """Something has changed, so the intervals begin again from the first."""
+        self._interval = _FIRST_INTERVAL
+
+    def charge(self, lost: float) -> None:
+        self._lost += lost
+
+    def advance(self, now: int, is_catching_up: bool) -> None:
+        """Wider steps show nothing while the drafter catches up, so they go on for as
+        long as that is affordable."""
+        repaid_after = self._lost / _TIME_SHARE
+        if not self._steps_left:
+            if now - self._ended >= max(self._interval, repaid_after):
+                self._steps_left, self._lost = 2 * _STEPS, 0.0
+                self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+            return
+        self._ended = now
+        if repaid_after > _LONGEST_INTERVAL:
+            self._steps_left = 0
+        elif not (is_catching_up and self.direction > 0):
+            self._steps_left -= 1

@@ -1,0 +1,66 @@
+"""The worker's choices under the paper's fixed fallbacks, or under the ratio test."""
+
+import numpy as np
+
+from vllm_ssd.config.options import Options
+from vllm_ssd.control.rule import Rule, Setting
+from vllm_ssd.link.request import Request
+from vllm_ssd.sources.model.proposer import Proposer
+from vllm_ssd.tree.drafts import Drafts, Row
+from vllm_ssd.tree.priorities import Aim
+
+
+class RatioRule(Rule):
+    """The ratio test is biased if whether a token is served depends on that token. So
+    a row is chosen by its parent's chance."""
+
+    def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
+        pays = (drafts.chances > 0) & (drafts.parent_chances > self._row_price)
+        return pays.sum(axis=1)
+
+
+class FixedRule(Rule):
+    """Whole drafts, whatever they cost."""
+
+    def __init__(self, setting: Setting, waits: bool) -> None:
+        super().__init__(setting._replace(share=0.0, trims=False, overlaps=True))
+        self._waits = waits
+
+    def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
+        return self.setting.budget * is_able
+
+    def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(drafts.can_grow & may_wait & self._waits)
+
+
+class RatioProposer(Proposer):
+    def _new_rule(self) -> Rule:
+        return RatioRule(self._setting)
+
+
+class FixedProposer(Proposer):
+    """For a `fallback` other than "auto"."""
+
+    def _new_rule(self) -> Rule:
+        return FixedRule(self._setting, waits=self._options.fallback == "wait")
+
+    def _takes_matches(self, walk: list[Row]) -> bool:
+        if len(walk) > 1 or self._options.fallback == "wait":
+            return super()._takes_matches(walk)
+        return self._options.fallback == "ngram"
+
+    def _aim(self, request: Request, budget: int, least: float, served: bytes) -> Aim:
+        """A chain is read to its end, however unlikely."""
+        return super()._aim(request, budget, least * request.branches, served)
+
+    def _is_late(self, drafts: Drafts) -> np.ndarray:
+        return drafts.can_grow
+
+    def _longest_awaited_backlog(self) -> int:
+        return self.client.catch_up_tokens
+
+
+def proposer_class(options: Options) -> type[Proposer]:
+    if options.fallback != "auto":
+        return FixedProposer
+    return RatioProposer if options.verify == "ratio" else Proposer

@@ -1,0 +1,144 @@
+"""The proposer's clock and counters: it times each step and wait for the rule."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_ssd.control.ema import EMA
+from vllm_ssd.control.rule import Rule
+from vllm_ssd.link.client import Drafters
+from vllm_ssd.link.request import Request
+from vllm_ssd.trace import Trace
+
+_SPEEDUP_MEMORY = 200  # In steps.
+
+
+class Verified(NamedTuple):
+    """What one step of the target did for one request."""
+
+    slot: int
+    tokens: list[int]  # All that were committed since the last that were given.
+    accepted: int
+    scheduled: int  # Draft positions that it verified, filler included.
+    seed: int
+
+
+class StepSize(NamedTuple):
+    decoding: int  # Requests that were past their prompts.
+    rows: int  # Theirs, with drafts and filler.
+    prompt_rows: int = 0
+
+
+class Meter:
+    def __init__(
+        self,
+        rule: Rule,
+        client: Drafters,
+        trace: Trace,
+        clock: Callable[[], float],
+    ) -> None:
+        self._rule, self._client, self._trace, self._clock = rule, client, trace, clock
+        self._counters, self._launched_at = client.counters, clock()
+        self._resting: StepSize | None = None  # The last step, if it had width 0.
+        self._waited = 0.0  # In this round.
+        self._plain, self._spent = EMA(0.0, _SPEEDUP_MEMORY), EMA(0.0, _SPEEDUP_MEMORY)
+
+    def stats(self) -> dict[str, Any]:
+        spent = self._spent.mean
+        return {"estimated_speedup": float(self._plain.mean / spent) if spent else None}
+
+    @contextmanager
+    def round(self, size: StepSize, batch: list[Verified]) -> Iterator[None]:
+        """From the end of a verification until its drafts are served."""
+        began, self._waited = self._clock(), 0.0
+        # A step at width 0 does not wait for the device, so it ended at an unknown time.
+        seconds, lost = self._end_step(size, is_timed=not self._resting)
+        yield
+        self._launched_at, self._resting = self._clock(), None
+        drafting = self._launched_at - began
+        if batch:
+            self._rule.observe_round(self._waited, drafting - self._waited + lost)
+        accepted = sum(one.accepted for one in batch)
+        self._count_step(size, accepted, seconds, drafting)
+
+    def rest(self, size: StepSize) -> None:
+        """The time between two calls is that of this step or of the one before."""
+        seconds, _ = self._end_step(size, is_timed=size == self._resting)
+        self._launched_at, self._resting = self._clock(), size
+        self._count_step(size, 0, seconds, 0.0)
+        self._counters.resting_steps += not size.prompt_rows
+
+    @contextmanager
+    def waiting(self, requests: int) -> Iterator[None]:
+        began = self._clock()
+        with self._trace.span("wait", requests=requests):
+            yield
+        seconds = self._clock() - began
+        self._waited += seconds
+        self._counters.wait_seconds += seconds
+        if passes := self._take_passes():
+            self._rule.observe_wait(passes[-1].rows, seconds)
+
+    def count_draft(self, one: Verified, draft: np.ndarray) -> None:
+        if drafted := min(len(draft), one.scheduled):
+            self._counters.drafts += 1
+            self._counters.drafted_tokens += drafted
+            self._counters.side_tokens += sum(draft["is_side"][:drafted].tolist())
+            self._counters.accepted_tokens += min(one.accepted, drafted)
+
+    def count_look_up(
+        self, one: Verified, request: Request, is_hit: bool, is_late: bool
+    ) -> None:
+        counters = self._counters
+        counters.lookups += 1
+        if is_hit:
+            counters.hits += 1
+            counters.late += is_late
+        elif not self._client.is_up:
+            counters.misses_drafter_down += 1
+        elif request.is_behind:
+            counters.misses_not_followed += 1
+        else:
+            counters.misses_not_predicted += 1
+        name = "miss" if not is_hit else "late hit" if is_late else "hit"
+        served = len(request.draft)
+        self._trace.mark(name, accepted=one.accepted, of=one.scheduled, served=served)
+
+    def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
+        """Gives the step's seconds, and how many of them the drafter caused."""
+        seconds, rule = self._clock() - self._launched_at, self._rule
+        is_busy, rows = not self._client.is_idle(), size.rows + size.prompt_rows
+        busy = sum(one.seconds for one in self._take_passes())
+        lost = rule.setting.share * min(busy, seconds)
+        # With no request decoding, the engine may have been idle for a long time.
+        if not (is_timed and size.decoding):
+            return rule.step(rows) + lost, lost
+        if not (rule.setting.share and (is_busy or lost) and not rule.setting.overlaps):
+            rule.observe_step(rows, seconds - lost)
+        return seconds, lost
+
+    def _take_passes(self) -> list[Any]:
+        passes = self._client.passes.copy()
+        self._client.passes.clear()
+        for one in passes[-2:]:  # A GPU makes many, and each costs time here.
+            self._rule.observe_pass(one.rows, one.seconds)
+        return passes
+
+    def _count_step(
+        self, size: StepSize, accepted: int, verifying: float, drafting: float
+    ) -> None:
+        if not size.decoding:
+            return
+        step, counters = self._rule.step, self._counters
+        # Plain decoding would have spent as long on the prompts.
+        prompts = step(size.rows + size.prompt_rows) - step(size.rows)
+        plain = float(step(size.decoding) * (1 + accepted / size.decoding) + prompts)
+        self._plain.observe(plain)
+        self._spent.observe(verifying + drafting)
+        if not size.prompt_rows:
+            counters.steps += 1
+            counters.verify_seconds += float(verifying)
+            counters.step_seconds += float(verifying + drafting)
+            counters.plain_seconds += plain
