@@ -29,7 +29,8 @@ from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.proposer import Proposer, Verified
+from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.drafts import accepted_rows
 from vllm_ssd.tree.matches import Matches
@@ -49,8 +50,8 @@ class Client:
             Dialer(address, key_for(address), hello, address),
             text,
         )
-        self._link = link = Fleet([self.dialer], vocab_size, False)
-        setting = Setting(_K, True, 0.0, True, 192, 12, is_shared=True)
+        self._link = link = Fleet([self.dialer], vocab_size)
+        setting = Setting(_K, Options().most_nodes, True, True, 0.0, 192, 12)
         self.proposer = Proposer(
             link, Options(), setting, Matches(vocab_size), Trace("")
         )
@@ -67,7 +68,6 @@ class Client:
         start.wait()
         time.sleep(offset)
         self.proposer.reset()
-        self._link.counters.reset()
         rest, request, rounds = self._answer, self._request, 0
         while rest and rounds < _ROUNDS:
             time.sleep(step_seconds)
@@ -76,7 +76,7 @@ class Client:
                 len(accepted_rows(request.draft, rest[:-1])),
             )
             outcome = Verified(0, rest[: count + 1], count, rows, 0)
-            self.proposer.propose([outcome], _K, 1 + rows)
+            self.proposer.propose([outcome], StepSize(1, 1 + rows), _K)
             rest, rounds = rest[count + 1 :], rounds + 1
         self.proposer.remove(0)
         tokens = len(self._answer) - len(rest)
@@ -91,7 +91,7 @@ def hello_of(model: str, draft: str) -> Hello:
     spec = {"method": "ssd", "model": draft}
     config = EngineArgs(model, speculative_config=spec).create_engine_config()
     vocab_size = config.model_config.get_vocab_size()
-    return Hello(PROTOCOL, traits_of(config, Options()), _K, vocab_size)
+    return Hello(PROTOCOL, traits_of(config), _K, vocab_size)
 
 
 def answers(args: Any, log: Path) -> list[Text]:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from vllm_ssd.tree.terms import CHILDREN
 
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
@@ -25,8 +24,10 @@ from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Load, Ready, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection
-from vllm_ssd.sources.model.proposer import Proposer, Verified
+from vllm_ssd.paper.proposer import FixedProposer
+from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.grower import CHILDREN, Grower
 from vllm_ssd.tree.matches import Matches
 
 _K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
@@ -34,7 +35,7 @@ _K, _VOCAB, _PASSES, _PROMPT = 15, 50_000, 8, 200
 
 class Rig:
     def __init__(self, folder: str, requests: int, nodes: int) -> None:
-        options = {"budget": nodes // requests, "fallback": "skip"}
+        options = Options(budget=nodes // requests, fallback="skip")
         load = Load({}, options, 64, _K, None, _VOCAB, False)
         engine: Any = SimpleNamespace(
             **{"max_tokens": 512, "num_blocks": 8192, "max_len": 16_384},
@@ -44,15 +45,16 @@ class Rig:
         model, self._rng = DraftModel(load, engine), np.random.default_rng(0)
         model._graphs.run = self._scores  # type: ignore[method-assign,assignment]
         self.in_model, self.nodes, self.proposals = 0.0, 0, list[float]()
+        self._heard = 0
         self.listener = Listener(f"ipc://{folder}/{requests}-{nodes}")
         self.channel = Channel(f"ipc://{folder}/{requests}-{nodes}")
-        self.drafter = Drafter(load, model, self.listener)
+        self.drafter = Drafter(load, model, Grower(model.limits, True), self.listener)
         connection = Connection(0, self.channel, Ready("", 0.0, 512))
         supervisor: Any = SimpleNamespace(connection=connection)
-        self.proposer = Proposer(
-            DrafterClient(supervisor, _VOCAB, False),
-            Options.parse(options),
-            Setting(_K, True, 0.0, True, 192, 192),
+        self.proposer = FixedProposer(
+            DrafterClient(supervisor, _VOCAB),
+            options,
+            Setting(_K, options.most_nodes, True, True, 0.0, 192, 192),
             Matches(_VOCAB),
             Trace("target"),
         )
@@ -64,13 +66,14 @@ class Rig:
         """Gives the nodes and the host's seconds of each pass."""
         batch, passes = [], []
         for slot, request in self.proposer.requests.items():
-            tokens = request.served[: self._rng.geometric(0.3)] or [7]
+            tokens = request.draft["token"][: self._rng.geometric(0.3)].tolist() or [7]
             batch.append(Verified(slot, tokens, len(tokens) - 1, _K, 0))
         began = time.perf_counter()
-        self.proposer.propose(batch, _K, 1)
+        self.proposer.propose(batch, StepSize(len(batch), len(batch)), _K)
         self.proposals.append(time.perf_counter() - began)
-        while sum(one.seen for one in self.drafter.clients) < self.channel.sent:
-            self.drafter.follow(self.listener.receive(1))
+        while self._heard < self.channel.sent:
+            self.drafter.follow(messages := self.listener.receive(1))
+            self._heard += len(messages)
         for _ in range(_PASSES):
             began, self.in_model, self.nodes = time.perf_counter(), 0.0, 0
             self.drafter.work()

@@ -53,10 +53,10 @@ class StepProbe(TimedEngine):
 
     def steps(self, rests: bool) -> Iterator[list[float]]:
         """Each step's seconds: in all, in our code, in waits, in matrix products."""
-        from vllm_ssd.control.width import Width
+        from vllm_ssd.control.width import WidthChooser
 
         if rests:
-            Width.choose = lambda *args: 0  # type: ignore[method-assign,assignment]
+            WidthChooser.choose = lambda *args: 0  # type: ignore[method-assign,assignment]
         engine, steps = self._llm.llm_engine, []
         step = engine.step
 

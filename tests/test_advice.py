@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 import pytest
-from support.simulation import HOPELESS, Machine, Phase, Simulation
+from support.made_up import HOPELESS, Machine, Phase, Simulation
 
 from vllm_ssd.advice import advise, signs
 from vllm_ssd.worker import log

@@ -22,7 +22,7 @@ RUNNER = "vllm.v1.worker.gpu"
         ("config", "vllm.config:VllmConfig", "get_decode_cudagraph_query_lens"),
         ("config", "vllm.tokenizers", "get_tokenizer"),
         ("host", "vllm.utils.torch_utils", "_cgroup_cpu_limit"),
-        ("runner", f"{RUNNER}.spec_decode.speculator:BaseSpeculator", "reset_state"),
+        ("runner", f"{RUNNER}.spec_decode.speculator:BaseSpeculator", "shutdown"),
         (
             "sampler",
             f"{RUNNER}.spec_decode.rejection_sampler:RejectionSampler",
@@ -124,6 +124,8 @@ def test_feedback_passes_through_kv_checksums(monkeypatch):
     wrapped = AsyncKVChecksumOutput(step, None)
     monkeypatch.setattr(runner.GPUModelRunner, "sample_tokens", lambda *_: wrapped)
     runner.send_feedback.__wrapped__()
-    worker = SimpleNamespace(speculator=SimpleNamespace(feedback=lambda: "a wish"))
+    worker = SimpleNamespace(
+        speculator=SimpleNamespace(source=SimpleNamespace(feedback=7))
+    )
     assert runner.GPUModelRunner.sample_tokens(worker, None) is wrapped
-    assert scheduler.feedback_in(step.model_runner_output) == "a wish"
+    assert scheduler.feedback_in(step.model_runner_output) == 7

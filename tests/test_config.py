@@ -150,16 +150,15 @@ def test_an_eagle_head_is_refused(tiny, tmp_path):
 
 @pytest.mark.parametrize("quantised", ["target", "draft"])
 def test_each_model_keeps_its_own_quantisation(tiny, quantised):
-    from vllm_ssd.config.options import Options
+    from vllm_ssd.config.placement import Placement
     from vllm_ssd.sources.model import launch
-    from vllm_ssd.worker.placement import Placement
 
     target, draft = (
         "fp8" if quantised == name else None for name in ("target", "draft")
     )
     spec = ssd(tiny("qwen3"), quantization=draft)
     config = configure(tiny("qwen3"), spec, quantization=target)
-    load = launch.load_message(config, Options(), Placement(cores=(0,)))
+    load = launch.load_message(config, Placement(cores=(0,)))
     assert load.engine_args.get("quantization") == draft
     assert bool(config.model_config.quantization) == bool(target)
 
@@ -224,11 +223,11 @@ def test_a_prefill_instance_that_verifies_nothing_is_not_steered(tiny):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_no_step_gets_more_rows_than_their_logits_have_room_for(is_async):
-    from vllm_ssd.control.width import Wish
+    from vllm_ssd.control.width import SchedulerFeedback
     from vllm_ssd.worker.scheduler import _Widths
 
     widths = _Widths(15, not is_async)
-    widths.wish = Wish(15, 1024, {})
+    widths.feedback = SchedulerFeedback(15, 1024)
     assert [widths[batch] for batch in (256, 257, 1024, 4096)] == [15, 7, 3, 0]
 
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.guests import K, shared_load
-from support.simulation import Model, text
+from support.guests import shared_load
+from support.made_up import model_for, text
 from vllm_ssd.tree.terms import WAITING, Terms
 
-from vllm_ssd.drafter.loop import Drafter
+from vllm_ssd.fleet.drafter import SharedDrafter
 from vllm_ssd.link.messages import (
     NEVER,
     Add,
@@ -28,10 +28,11 @@ TERMS = Terms(0.0, 1.0, 0.05)
 class Rig:
     def __init__(self, blocks=1 << 13):
         load = shared_load(clients=40, requests=64)
-        model, self.rows = Model(load, True, lambda rows: 0), Counter()
+        model, self.rows = model_for(load, is_gpu=False), Counter()
         model.max_tokens = model.max_nodes = 33
         model.num_blocks, self._tokens = blocks, count()
-        self.drafter = Drafter(load, model, SimpleNamespace(send=self._hear))
+        grower, listener = Grower(model.limits, True), SimpleNamespace(send=self._hear)
+        self.drafter = SharedDrafter(load, model, grower, listener)
 
     def _hear(self, client, message):
         if isinstance(message, Read):
@@ -43,16 +44,14 @@ class Rig:
     def add(self, client, number, length, seed=0, scope=b"", cached=NEVER, shares=True):
         tokens = text(seed)[0][:length]
         scope = Scope(scope, cached, shares)
-        self.tell(client, Add(number, tokens, Sampling(0.0, seed), scope))
+        self.tell(client, Add(number, tokens, Sampling(0.0, seed), scope, AHEAD))
         return self.drafter.roster[client, number]
 
-    def step(self, client, served):
+    def step(self, client, aim):
         """Every request has missed."""
         own = [one.name[1] for one in self.drafter.roster if one.name[0] == client]
-        steps = [
-            Progress(number, [next(self._tokens)], 0, served, 1.0) for number in own
-        ]
-        self.tell(client, Step(steps, K, TERMS))
+        steps = [Progress(number, [next(self._tokens)], 0, aim) for number in own]
+        self.tell(client, Step(steps, aim is WAITING))
 
     def backlog(self, request):
         return self.drafter.roster.backlog[request.tree]
@@ -69,9 +68,9 @@ def test_a_flood_leaves_others_their_passes(flood, length):
         if flood == "short prompts":
             rig.tell(b"flood", Remove(turn))
             rig.add(b"flood", 60 + turn, 40, seed=2, scope=bytes([turn]))
-        rig.step(b"flood", WAITING if flood == "waits" else K)
+        rig.step(b"flood", WAITING if flood == "waits" else AHEAD)
         if rig.rows[b"other"] > before:
-            rig.step(b"other", K)
+            rig.step(b"other", AHEAD)
             waits.append(0)
         before = rig.rows[b"other"]
         rig.drafter.work()
@@ -108,8 +107,8 @@ def test_a_flood_leaves_others_their_share_of_the_kv():
     assert rig.drafter.roster.pool.free < 20
     other = rig.add(b"other", 0, 500, seed=99)
     for _ in range(200):
-        rig.step(b"flood", K)
-        rig.step(b"other", K)
+        rig.step(b"flood", AHEAD)
+        rig.step(b"other", AHEAD)
         assert rig.backlog(other) < NEVER and rig.backlog(flood[0]) < NEVER
 
 
@@ -129,7 +128,7 @@ def test_a_client_that_stops_drafting_gives_its_nodes_back():
         pass
     forest = rig.drafter.grower.forest
     assert len(forest.nodes_of([0])) and (kept := len(forest.nodes_of([1])))
-    rig.tell(b"a", Step([], 0, TERMS))
+    rig.tell(b"a", Step([Progress(0, [], 0, Aim())]))
     assert forest.free == rig.drafter._model.limits.nodes - kept
 
 
@@ -138,8 +137,8 @@ def test_a_flood_leaves_others_their_share_of_the_nodes():
     for client, requests in ((b"flood", 64), (b"other", 1)):
         for number in range(requests):
             rig.add(client, number, 1)
-    rig.drafter.grower._limits = rig.drafter.grower._limits._replace(least_chance=0)
-    rig.step(b"flood", K)
+    rig.drafter.grower.limits = rig.drafter.grower.limits._replace(floor=0.0)
+    rig.step(b"flood", AHEAD)
     while rig.drafter.work():
         pass
     assert 0.3 < rig.rows[b"flood"] / rig.drafter._model.limits.nodes < 0.55
@@ -149,7 +148,7 @@ def after_an_answer(shares):
     """Gives the rig, and the answer of a request that has ended."""
     rig, answer = Rig(), text(0)[0][100:140]
     first = rig.add(b"first", 0, 100, scope=b"salt", shares=shares)
-    rig.tell(b"first", Step([Progress(0, answer, 0, K, 1.0)], K, TERMS))
+    rig.tell(b"first", Step([Progress(0, answer, 0, AHEAD)]))
     while rig.backlog(first):
         rig.drafter.work()
     rig.tell(b"first", Remove(0))

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from support.engines import wait_for
 from support.fuzz import spoilt
 from support.guests import HELLO, MAX_LEN, SECRET, K, Shared, Worker
+from support.made_up import VOCAB
 from support.server import free_port
-from support.simulation import VOCAB
 
-from vllm_ssd.fleet import admission as door
-from vllm_ssd.fleet import dialer
-from vllm_ssd.fleet import encryption as curve
+from vllm_ssd.fleet import admission, dialer, encryption
+from vllm_ssd.fleet.channel import GuestChannel
 from vllm_ssd.fleet.limits import FRAME_BYTES, MESSAGE_BYTES
-from vllm_ssd.link.channel import Channel, GuestChannel, Listener
+from vllm_ssd.link.channel import Channel, Listener
 from vllm_ssd.link.messages import (
     NAME,
     NODE,
@@ -87,13 +86,13 @@ def test_a_draining_drafter_finishes_its_requests_and_gets_no_more(keep, warning
     worker = keep(Worker(shared.address)).connected()
     worker.add(0)
     shared.drains = True
-    wait_for(lambda: shared.door.is_draining, 30)
+    wait_for(lambda: shared.admission.is_draining, 30)
     keep(Worker(shared.address))
     wait_for(lambda: "it is shutting down" in warnings, 30)
     worker.add(1)
     assert worker.step() == worker.step() == [K, 0]
     worker.proposer.remove(0)
-    wait_for(lambda: worker.client.listen() or not shared.door.guests, 30)
+    wait_for(lambda: worker.client.listen() or not shared.admission.guests, 30)
 
 
 @pytest.mark.parametrize("says_goodbye", [True, False])
@@ -102,7 +101,7 @@ def test_a_client_that_has_gone_is_freed(keep, monkeypatch, says_goodbye):
     worker, drafter = keep(Worker(shared.address)).connected(), shared.drafter
     worker.add(0, 200)
     assert worker.step() == [K] and drafter.roster.pool.usage > 0
-    monkeypatch.setattr(door, "_SILENT_SECONDS", 60 if says_goodbye else 0.2)
+    monkeypatch.setattr(admission, "_SILENT_SECONDS", 60 if says_goodbye else 0.2)
     if says_goodbye:
         worker.close()
     else:
@@ -115,7 +114,7 @@ def test_a_client_that_has_gone_is_freed(keep, monkeypatch, says_goodbye):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 3"),
+        ({"protocol": 99}, "engine speaks protocol 99 and the drafter 4"),
         ({"traits": {"tokenizer": "x"}}, "tokenizer is x, but the drafter's is ours"),
         ({"traits": {}}, "verify is absent, but the drafter's is coupled"),
         ({"width": K + 1}, "num_speculative_tokens is 5, but the drafter allows 4"),
@@ -125,8 +124,8 @@ def test_a_client_that_has_gone_is_freed(keep, monkeypatch, says_goodbye):
 def test_a_mismatch_is_named_once(keep, warnings, change, words):
     shared = keep(Shared())
     keep(Worker(shared.address, hello=replace(HELLO, **change)))
-    wait_for(lambda: shared.door.refusals["mismatch"] > 1, 30)
-    assert len(warnings) == 1 and words in warnings[0] and not shared.door.guests
+    wait_for(lambda: shared.admission.refusals["mismatch"] > 1, 30)
+    assert len(warnings) == 1 and words in warnings[0] and not shared.admission.guests
 
 
 def test_an_engine_keeps_within_the_limits(keep, warnings):
@@ -139,7 +138,7 @@ def test_an_engine_keeps_within_the_limits(keep, warnings):
     assert worker.step() == [0, K, K, 0]
     # The second outgrows the context, which makes room for the last.
     assert [worker.step() for _ in range(32)][-1] == [0, 0, K, K]
-    assert not warnings and not shared.door.refusals
+    assert not warnings and not shared.admission.refusals
     keep(Worker(shared.address))
     wait_for(lambda: warnings == ["it has its most clients, 1"], 30)
 
@@ -156,7 +155,7 @@ def greeted(keep, address):
 @pytest.mark.parametrize(
     ("messages", "words"),
     [
-        ([Add(n, [1], Sampling(), gain=0) for n in range(3)], "may have 2 requests"),
+        ([Add(n, [1], Sampling()) for n in range(3)], "may have 2 requests"),
         ([Add(0, [1] * (MAX_LEN + 1), Sampling())], "from 1 to 500 tokens"),
         ([Add(0, [1], Sampling(), constraints=Constraints(1, stops=[-1]))], "range"),
         ([Add(0, [1], Sampling(), Scope(bytes(MESSAGE_BYTES)))], "longer than 8 MiB"),
@@ -191,10 +190,12 @@ def test_a_message_may_be_longer_than_a_frame(keep, size):
 def test_a_key_holder_that_sends_extra_frames_is_dropped(keep):
     shared = keep(Shared())
     channel = greeted(keep, shared.address)
-    channel._socket.send_multipart([encode(Beat())] * 2)
-    wait_for(lambda: shared.door.refusals["message"] and not shared.door.guests, 30)
+    channel.socket.send_multipart([encode(Beat())] * 2)
+    wait_for(
+        lambda: shared.admission.refusals["message"] and not shared.admission.guests, 30
+    )
     channel = greeted(keep, shared.address)
-    channel._socket.send_multipart([bytes(7 << 20)] * 60, copy=False)
+    channel.socket.send_multipart([bytes(7 << 20)] * 60, copy=False)
     assert channel.event(30) == zmq.Event.DISCONNECTED
 
 
@@ -205,20 +206,20 @@ def test_no_key_or_the_wrong_one_gets_nothing(keep, warnings, monkeypatch, key):
         worker.add(0)
         assert worker.step() == [K]
     if key.startswith("only"):
-        pair = curve._pair
+        pair = encryption._pair
         monkeypatch.setattr(
-            curve,
+            encryption,
             "_pair",
             lambda k, side: pair(SECRET if side == b"drafter" else k, side),
         )
-    wait_for(lambda: not shared.door.guests, 30)
+    wait_for(lambda: not shared.admission.guests, 30)
     stranger = keep(Worker(shared.address, key=key))
     wait_for(lambda: warnings, 30)
     (warning,) = warnings
     assert (
         "unless both sides have the same key" in warning and "VLLM_SSD_KEY" in warning
     )
-    assert not (stranger.dialers[0].connection or shared.door.guests)
+    assert not (stranger.dialers[0].connection or shared.admission.guests)
 
 
 def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):
@@ -229,7 +230,7 @@ def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):
     channel.close, link = lambda: None, SimpleNamespace(connection=None, restarts=0)
     worker, served, faults = Worker(dialers=[link]), 0, 0
     request = worker.add(0)
-    request.branches, worker.proposer._timeout = True, lambda width: 0
+    request.branches, worker.proposer._timeout = True, lambda: 0
     channel.send(HELLO)
     ((name, _),) = listener.receive(30)
     for _ in range(1500):
@@ -245,10 +246,10 @@ def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):
         plan = Plan(channel.sent, False, reading, {request.number: 40}, 1, 0.5)
         read = Read(channel.sent, node.tobytes(), b"", 1, 0.01)
         data = spoilt(rng, rng.choice([read, read, read, plan, ready, Done()]))
-        listener._socket.send_multipart([name, data])
-        assert channel._socket.poll(30_000)
+        listener.socket.send_multipart([name, data])
+        assert channel.socket.poll(30_000)
         worker.client.listen()
-        drafts = worker.proposer._drafts(np.zeros(1, np.int64), [request], K)
+        drafts = worker.proposer._drafts([0])
         is_real = drafts.chances[0] > 0
         tokens = drafts.tokens[0, is_real].tolist()
         rows = set(zip(drafts.parents[0, is_real].tolist(), tokens, strict=True))

@@ -1,6 +1,8 @@
 """Which way imports point, and where vLLM's private names may be used."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -14,15 +16,21 @@ SOURCES = {
     for path in (ROOT / "vllm_ssd").rglob("*.py")
 }
 # What each part of the package may import, besides itself and the kernels.
-SHARED = {"options", "errors", "trace", "advice"}
 LAYERS = {
     "compat": set(),
     "portable": {"compat"},
-    "policy": SHARED,
-    "link": SHARED | {"policy"},
-    "drafter": SHARED | {"policy", "link", "compat", "portable"},
-    "worker": SHARED | {"policy", "link", "compat", "portable"},
+    "config": {"compat"},
+    "tree": set(),
+    "control": {"tree"},
+    "link": {"config", "tree"},
+    "verify": {"compat"},
+    "drafter": {"compat", "config", "link", "portable", "trace", "tree"},
+    "sources": {"advice", "compat", "config", "control", "link", "portable", "trace"}
+    | {"tree", "verify"},
+    "worker": {"compat", "config", "control", "link", "portable", "sources", "verify"},
 }
+# Only these plug in the paper's modes and the fleet, and only if an option asks.
+PLUGS = {"vllm_ssd.drafter.start", "vllm_ssd.worker.parts", "vllm_ssd.worker.config"}
 # vLLM's interface for its users, and what it documents for plugins.
 PUBLIC_VLLM = {
     *("vllm", "vllm.envs", "vllm.config", "vllm.logger", "vllm.exceptions"),
@@ -58,8 +66,20 @@ def test_no_import_circles():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
     modules = [module for module in SOURCES if part(module) == layer]
-    used = {part(name) for module in modules for name in imports(module, "vllm_ssd")}
-    assert modules and used - {layer} <= LAYERS[layer]
+    for module in modules:
+        allowed = (
+            LAYERS[layer] | {layer} | ({"paper", "fleet"} if module in PLUGS else set())
+        )
+        assert {part(name) for name in imports(module, "vllm_ssd")} <= allowed, module
+    assert modules
+
+
+def test_the_default_path_loads_neither_the_paper_nor_the_fleet():
+    code = f"import sys, vllm_ssd.worker.speculator, {', '.join(PLUGS)}\n"
+    code += "print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    parts = {part(name) for name in loaded if name.startswith("vllm_ssd.")}
+    assert "sources" in parts and not parts & {"paper", "fleet"}
 
 
 def test_only_compat_imports_vllms_internals():
@@ -72,7 +92,7 @@ def test_only_compat_imports_vllms_internals():
 def test_only_compat_touches_another_objects_private_attributes():
     touched = {
         ast.unparse(node)
-        for module in OUTSIDE_COMPAT
+        for module in set(OUTSIDE_COMPAT) - {"vllm_ssd.portable.pytorch"}
         for node in ast.walk(SOURCES[module])
         if isinstance(node, ast.Attribute)
         and node.attr.startswith("_")

@@ -15,7 +15,8 @@ from vllm_ssd.link.channel import Channel, Listener
 from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Add, Load, Loading, Remove, Sampling
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.proposer import Proposer, Verified
+from vllm_ssd.paper.proposer import FixedProposer
+from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 
@@ -71,14 +72,14 @@ while True:
             listener.send(client, Loading())
             failed = Failed("OSError: no weights")
             listener.send(client, failed if fault == "load" else Ready("", 0.0, 64))
-        if isinstance(message, Step) and message.requests[0].served < 0:
+        if isinstance(message, Step) and message.is_awaited:
             node = np.zeros(1, NODE)
             node["key"], node["position"] = key_after(FIRST_KEY, 0, [5, 6]), 2
             node["tokens"] = {"token": 100, "negative": -1}.get(fault, 7)
             node["chances"] = np.nan if fault == "chance" else 0.5
             data = node.tobytes()[: -1 if fault == "short" else None]
             if fault == "noise":
-                listener._socket.send_multipart([client, b"junk"])
+                listener.socket.send_multipart([client, b"junk"])
             elif fault != "mute":
                 seconds = -1 if fault == "time" else 0
                 listener.send(client, Read(seen, data, b"", 1, seconds))
@@ -88,7 +89,7 @@ while True:
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setattr(supervisor, "_MIN_HANG_SECONDS", 2.0)
-    load, started = Load({"model": "draft"}, {}, 1, 1, None, 100, False), []
+    load, started = Load({"model": "draft"}, Options(), 1, 1, None, 100, False), []
 
     def start(fault):
         command = sys.executable, "-c", FAULTY, fault
@@ -104,12 +105,12 @@ def waited(watcher, timeout_ms):
     """A proposer whose request has just waited for a draft of one token."""
     watcher.wait_until_started()
     options = Options(fallback="wait", timeout_ms=timeout_ms)
-    setting = Setting(1, True, 0.0, True, 10, 10)
-    client = DrafterClient(watcher, 100, False)
-    proposer = Proposer(client, options, setting, Matches(100), Trace("target"))
+    setting = Setting(1, 32, True, True, 0.0, 10, 10)
+    client = DrafterClient(watcher, 100)
+    proposer = FixedProposer(client, options, setting, Matches(100), Trace("target"))
     proposer.add(0, Request([1], Sampling()))
     for token in (5, 6):
-        proposer.propose([Verified(0, [token], 0, 0, 0)], 1, 1)
+        proposer.propose([Verified(0, [token], 0, 0, 0)], StepSize(1, 1), 1)
     return proposer
 
 
@@ -132,13 +133,13 @@ def test_the_link_leaves_no_name_for_others_to_reach(start, monkeypatch):
         watcher = start("none")
         watcher.wait_until_started()
         assert os.listdir(folder) == []
-    assert waited(watcher, 60_000).requests[0].served == [7]
+    assert waited(watcher, 60_000).requests[0].draft["token"].tolist() == [7]
 
 
 @pytest.mark.parametrize("fault", ["token", "negative", "chance"])
 def test_a_node_that_makes_no_sense_is_not_served(start, fault):
     proposer = waited(start(fault), 60_000)
-    assert proposer.requests[0].served == []
+    assert proposer.requests[0].draft["token"].tolist() == []
     assert proposer.client.stats()["drafter_tokens"] == 1 and proposer.client.is_up
 
 
@@ -147,7 +148,7 @@ def test_a_drafter_that_beats_but_does_not_answer_is_replaced(start, fault):
     watcher = start(fault)
     pid = watcher.wait_until_started().pid
     proposer = waited(watcher, 1000)
-    proposer.propose([Verified(0, [7], 0, 0, 0)], 1, 1)
+    proposer.propose([Verified(0, [7], 0, 0, 0)], StepSize(1, 1), 1)
     stats = proposer.client.stats
     assert stats()["timeouts"] == (fault == "mute")
     assert stats()["misses_drafter_down"] == 2

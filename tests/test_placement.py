@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ssd.worker.placement import Host, Placement, place
+from vllm_ssd.config.placement import Host, Placement, place
 
 
 def test_cores_are_split():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vllm_ssd.control.curve import Curve
-from vllm_ssd.control.width import Wish
+from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.drafter.model.draws import truncate
 from vllm_ssd.measure.budget import Budget
 from vllm_ssd.measure.records import Guesses
@@ -102,9 +102,11 @@ def test_a_forest_is_the_set_of_texts_read_under_each_root(seed):
         assert forest.free == 200 - sum(map(len, read))
         for path, node in read[tree].items():
             chance = math.prod((0.5, 0.3, 0.1)[t] for t in path[len(text) :])
-            assert forest.place(np.array([node])).chances[0, -1] == pytest.approx(
-                chance
-            )
+            below = forest.nodes[
+                forest.paths(np.array([node]))[0, : forest.depth[node] + 1]
+            ]
+            steps = forest.children["chance"][below["parent"], below["rank"]]
+            assert steps.prod() == pytest.approx(chance)
             assert forest.nodes["key"][node] == key_after(
                 FIRST_KEY, tree, path[tree + 1 :]
             )
@@ -181,7 +183,7 @@ def test_chances_come_to_say_how_often_the_draft_is_right(truth):
 
 
 def test_a_slow_minute_says_nothing_against_the_width_then_in_use():
-    curve = Curve(knee=12)
+    curve = Curve(knee=12, seconds=1.0)
     for rows in [1, 4, 8] * 20:
         curve.observe(rows, 1 + rows / 50)
     for _ in range(100):
@@ -192,5 +194,11 @@ def test_a_slow_minute_says_nothing_against_the_width_then_in_use():
 
 
 def test_a_width_chosen_for_few_requests_is_not_given_to_many():
-    wish = Wish(15, 2, {})
-    assert [wish.width_for(batch) for batch in (1, 4, 8, 32, 64)] == [15, 15, 7, 1, 0]
+    feedback = SchedulerFeedback(15, 2)
+    assert [feedback.width_for(batch) for batch in (1, 4, 8, 32, 64)] == [
+        15,
+        15,
+        7,
+        1,
+        0,
+    ]

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.simulation import HOPELESS, REPETITIVE, Machine, Phase, Simulation, text
+from support.made_up import HOPELESS, REPETITIVE, Machine, Phase, Simulation, text
 from vllm_ssd.tree.terms import Timing
 
 from vllm_ssd.control.rule import Rule, Setting

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm_ssd.tree.terms import CHILDREN
 
 from benchmarks.gpu_check import setting
 from benchmarks.gpu_check.setting import DEVICE, NODES, PAGE, Figures, K, device_us
-from vllm_ssd.config.options import RATIO_SUPPORT
+from vllm_ssd.drafter.model.draws import LIKELIEST
+from vllm_ssd.tree.grower import CHILDREN
 from vllm_ssd_kernels.coupled_accept import coupled_accept
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch
@@ -34,7 +34,7 @@ def run() -> Figures:
     logits = torch.randn(NODES, setting.VOCAB, device=DEVICE).bfloat16()
     rows = torch.arange(NODES, device=DEVICE)
     args = logits, torch.ones(NODES, device=DEVICE), rows, rows
-    for k in (CHILDREN, RATIO_SUPPORT):
+    for k in (CHILDREN, LIKELIEST):
         yield {
             f"noised_top_{k}_us": {
                 "ours": device_us(partial(noised_topk, *args, k, args[1])),

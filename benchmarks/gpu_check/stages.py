@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from benchmarks.gpu_check import kernels, serve, setting
 from benchmarks.gpu_check.setting import CONTEXT, DEVICE, Figures, K, wall_us
 from vllm_ssd.compat.platform import replace_cuda_streams
+from vllm_ssd.config.options import Options
 from vllm_ssd.link.messages import Load, Sampling
 
 _MAX_LEN = 2 * CONTEXT + 256
@@ -32,7 +33,7 @@ def drafter_pass() -> Figures:
     args |= {"compilation_config": {"cudagraph_mode": "NONE"}}
     if setting.ON_GPU:
         args |= {"gpu_memory_utilization": 0.1, "attention_backend": draft_backend(0)}
-    load = Load(args, {}, 1, K, 1 << 30, setting.VOCAB, False)
+    load = Load(args, Options(), 1, K, 1 << 30, setting.VOCAB, False)
     model = DraftModel(load, DraftEngine(load))
     assert model.mixes_rows
     model.table.put(0, 0, list(range(1, CONTEXT // setting.PAGE + 2)))
@@ -45,13 +46,12 @@ def drafter_pass() -> Figures:
 
 def look_up() -> Figures:
     """What a hit adds to a step, with the draft already in the worker's copy."""
-    from vllm_ssd.sources.model.look_up import LookUp
-
     from vllm_ssd.compat.runner import RequestState
-    from vllm_ssd.config.options import Options
     from vllm_ssd.control.rule import Setting
     from vllm_ssd.link.client import DrafterClient, Request
     from vllm_ssd.sources.model.proposer import Proposer
+    from vllm_ssd.sources.model.source import ModelSource
+    from vllm_ssd.sources.source import Outcome, Wanted
     from vllm_ssd.trace import Trace
     from vllm_ssd.tree.drafts import Node
     from vllm_ssd.tree.keys import FIRST_KEY, key_after
@@ -61,7 +61,10 @@ def look_up() -> Figures:
     states.total_len.gpu.fill_(2)
     zero = torch.zeros(1, dtype=torch.int64, device=DEVICE)
     batch: Any = SimpleNamespace(
+        num_reqs=1,
         num_tokens=1,
+        req_ids=["0"],
+        has_structured_output_reqs=False,
         has_prefill=False,
         idx_mapping=zero,
         idx_mapping_np=np.zeros(1, dtype=np.intp),
@@ -69,16 +72,16 @@ def look_up() -> Figures:
     )
     no_drafter: Any = SimpleNamespace(connection=None, restarts=0)
     proposer = Proposer(
-        DrafterClient(no_drafter, setting.VOCAB, False),
+        DrafterClient(no_drafter, setting.VOCAB),
         Options(),
-        Setting(K, False, 0.0, True, 192, 192),
+        Setting(K, 32, False, True, 0.0, 192, 192),
         Matches(setting.VOCAB),
         Trace("target"),
     )
-    link, host, device = LookUp(proposer, states, DEVICE), [], []
+    source, host, device = ModelSource(states, DEVICE, proposer), [], []
 
     def step() -> torch.Tensor:
-        return link.tokens(link.serve(batch, (zero + 1).int(), zero, K), 1)
+        return source.draft(Outcome(batch, (zero + 1).int(), zero), K, Wanted()).tokens
 
     for _ in range(200):
         proposer.add(0, request := Request([0], Sampling(), started=True))

@@ -3,6 +3,8 @@
 python -m benchmarks.replay.record
 """
 
+from typing import Any
+
 import numpy as np
 
 from benchmarks.replay.cases import TRACE
@@ -38,7 +40,7 @@ def main() -> None:
         download(model)
     chats = [prompts.ask(text) for text in _PROMPTS]
     asked = prompts.tokenize(chats, TARGET, {})
-    spec, arrays = {"method": "ssd", "model": DRAFT}, {}
+    spec, arrays = {"method": "ssd", "model": DRAFT}, dict[str, Any]()
     for temperature in (0, 1):
         args = {"enforce_eager": True}
         found = survey(TARGET, spec, args, asked, _MAX_TOKENS, temperature, _CANDIDATES)

@@ -7,7 +7,7 @@ import json
 from itertools import count
 
 import pytest
-from support.engines import Engine, generate, speculator_of, ssd, tokens_of, wait_for
+from support.engines import Engine, generate, proposer_of, ssd, tokens_of, wait_for
 from support.models import random_prompts
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -160,7 +160,7 @@ def beside_idle_sessions(llm):
     """Gives the requests that the drafter and the worker have, late in an answer."""
     from vllm import SamplingParams
 
-    engine, proposer = llm.llm_engine, speculator_of(llm)._look_up.proposer
+    engine, proposer = llm.llm_engine, proposer_of(llm)
     core, params = engine.engine_core.engine_core, SamplingParams(max_tokens=3)
     names = [f"session {n}" for n in range(16)]
     for name, prompt in zip(

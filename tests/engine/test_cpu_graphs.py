@@ -8,6 +8,7 @@ import torch
 from support.engines import REAL_CLOCK, Host
 from support.models import VOCAB
 
+from vllm_ssd.config.options import Options
 from vllm_ssd.drafter.rows import Draws, Rows
 from vllm_ssd.link.messages import Load
 from vllm_ssd_kernels import native
@@ -28,7 +29,7 @@ def load_model(path):
     args = {"model": path, "dtype": "bfloat16", "max_model_len": 160}
     args |= {"max_num_batched_tokens": 40, "max_num_seqs": 40}
     args |= {"gpu_memory_utilization": 0.1}
-    load = Load(args, {}, 2, 4, 1 << 26, VOCAB, False)
+    load = Load(args, Options(), 2, 4, 1 << 26, VOCAB, False)
     model = DraftModel(load, DraftEngine(load))
     model.table.put(0, 0, [1, 2, 3])
     with torch.inference_mode():

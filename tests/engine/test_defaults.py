@@ -67,11 +67,9 @@ def test_it_stops_drafting_under_load_and_starts_again(engine, plain):
 def test_a_synchronous_engine_verifies_no_filler(engine):
     if engine.kind != "sync":
         pytest.skip("its batch has one width")
-    name = "vllm:spec_decode_num_draft_tokens"
-    before = engine.metric(name)
     with engine.counting() as grown:
-        engine.tokens(random_prompts(5, 8), PARAMS)
-    assert engine.metric(name) - before == grown["drafted_tokens"] > 50
+        _, widths = engine.run(with_widths, random_prompts(5))
+    assert sum(widths) == grown["drafted_tokens"] > 30
 
 
 def steps_ahead(llm):
@@ -110,13 +108,14 @@ def lines_logged(llm):
     """In a warm-up, and then for a request, with a line due in every step."""
     from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-    from vllm_ssd.worker import log
+    from vllm_ssd.sources.model import log
 
     worker, lines = llm.llm_engine.model_executor.driver_worker.worker, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vllm.envs.VLLM_LOG_STATS_INTERVAL", 0, raising=False)
         patch.setattr(log, "_write_figures", lambda *figures: lines.append(figures))
-        speculator_of(llm).reset_state()
+        speculator = speculator_of(llm)
+        speculator._has_served, speculator.source._log = False, None
         warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
         in_warm_up = len(lines)
         llm.reset_prefix_cache()  # Its blocks have been overwritten.

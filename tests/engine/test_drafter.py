@@ -14,8 +14,9 @@ from support.models import VOCAB
 from vllm_ssd.drafter.model.draws import SHARPNESS
 from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.proposer import Verified
+from vllm_ssd.sources.model.meter import StepSize, Verified
 
+ONE_ROW = StepSize(1, 1)
 SETUPS = {
     "windowed": ("windowed", True),
     "vLLM's backend": ("llama", False),
@@ -35,6 +36,10 @@ def host(request, tiny):
     with Host(lambda: Loaded(path, *setup), REAL_CLOCK) as host:
         host.setup = request.param
         yield host
+
+
+def served(request):
+    return request.draft["token"].tolist()
 
 
 class Text:
@@ -61,9 +66,11 @@ class Text:
 
 
 def step(bench, texts, rng, width=K, accepted=None):
-    bench.proposer.propose([text.verify(rng, accepted) for text in texts], width, 1)
+    bench.proposer.propose(
+        [text.verify(rng, accepted) for text in texts], ONE_ROW, width
+    )
     for text in texts:
-        text.draft = bench.proposer.requests[text.slot].served
+        text.draft = served(bench.proposer.requests[text.slot])
         if text.draft:
             text.loaded.assert_fresh(text.tokens, text.draft, text.sampling)
 
@@ -222,10 +229,12 @@ def copy_a_text(loaded, staged):
     bench.proposer.add(0, request := Request(list(range(30)) * 2, Sampling(0.0, 0)))
     for _ in range(10):
         new = [
-            (request.tokens[-1] + n + 1) % 30 for n in range(len(request.served) + 1)
+            (request.tokens[-1] + n + 1) % 30 for n in range(len(served(request)) + 1)
         ]
-        assert request.served == new[:-1]
-        bench.proposer.propose([Verified(0, new, len(new) - 1, len(new) - 1, 0)], K, 1)
+        assert served(request) == new[:-1]
+        bench.proposer.propose(
+            [Verified(0, new, len(new) - 1, len(new) - 1, 0)], ONE_ROW, K
+        )
         assert_nothing_leaks(bench)
     return bench.passes
 
@@ -264,8 +273,8 @@ def spell_a_key(loaded, forces):
     before = bench.passes
     for start in range(0, 15, K + 1):
         new = answer[max(0, start - K) : start + 1]
-        bench.proposer.propose([Verified(0, new, len(new) - 1, K, 0)], K, 1)
-        assert bench.proposer.requests[0].served == answer[start + 1 : start + 1 + K]
+        bench.proposer.propose([Verified(0, new, len(new) - 1, K, 0)], ONE_ROW, K)
+        assert served(bench.proposer.requests[0]) == answer[start + 1 : start + 1 + K]
         assert_nothing_leaks(bench)
     return bench.passes - before
 
@@ -292,7 +301,7 @@ def runs_along_matches(loaded):
     for token in range(50, 56):
         prompt = list(range(token, token + 20)) * 2
         bench.proposer.add(0, Request(prompt, Sampling(token % 2, 0)))
-        bench.proposer.propose([Verified(0, [token], 0, 0, 0)], K, 1)
+        bench.proposer.propose([Verified(0, [token], 0, 0, 0)], ONE_ROW, K)
         for _ in range(3):
             bench.work(1)
             assert_nothing_leaks(bench)
@@ -310,9 +319,9 @@ def outcomes_read(loaded, options):
     text = Text(bench, loaded, 0, [5, 6, 7])
     for _ in range(4):
         text.tokens = [*text.tokens, rng.randrange(VOCAB)]
-        bench.proposer.propose([Verified(0, text.tokens[-1:], 0, 0, 0)], K, 1)
+        bench.proposer.propose([Verified(0, text.tokens[-1:], 0, 0, 0)], ONE_ROW, K)
         bench.work()
-        draft = bench.proposer.requests[0].served
+        draft = served(bench.proposer.requests[0])
         paths = [tokens[len(text.tokens) :] for _, _, tokens in bench.live_nodes()]
         ends = [
             p for p in paths if p[:-1] == draft[: len(p) - 1] and p != draft[: len(p)]
@@ -330,8 +339,10 @@ def first_distribution(loaded, saguaro_c):
     options = {"verify": "ratio", "fan_out": "uniform", "budget": K + 1}
     bench = Bench(loaded, saguaro_c=saguaro_c, **options)
     bench.proposer.add(0, Request([0, 1, 2], Sampling(2.0, 1), started=True))
-    drafts, _ = bench.proposer.propose([Verified(0, [9], 0, 0, 1)], K, 1)
-    return np.exp(drafts.paths[0][0].support[1] / 2.0)
+    bench.proposer.propose([Verified(0, [9], 0, 0, 1)], ONE_ROW, K)
+    tree = bench.proposer.requests[0].tree
+    _, logits = np.frombuffer(tree.nodes[tree.key].extra, np.float32).reshape(2, -1)
+    return np.exp(logits / 2.0)
 
 
 def test_saguaro_sampling_damps_the_likeliest_token(host):

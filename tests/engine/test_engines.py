@@ -5,7 +5,7 @@ from support.engines import (
     Engine,
     RemoteError,
     generate,
-    speculator_of,
+    proposer_of,
     ssd,
     tokens_of,
 )
@@ -133,7 +133,7 @@ def test_one_family_drafts_for_another(tiny, plain_llama):
     """Nothing is accepted here, so nearly every step misses, and waits."""
 
     def shorten_deadline(llm):
-        speculator_of(llm)._look_up.proposer._options = Options(timeout_ms=0.01)
+        proposer_of(llm)._options = Options(timeout_ms=0.01)
 
     prompts = random_prompts(5, 9)
     params = {"temperature": 1, "seed": 9, "max_tokens": 100}

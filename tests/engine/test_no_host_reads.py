@@ -31,6 +31,7 @@ def watched_steps(llm):
     from torch._C import DisableTorchFunction
     from torch.utils._python_dispatch import _disable_current_modes
 
+    from vllm_ssd.compat.target import Target
     from vllm_ssd.verify import trees
 
     def on_the_host(kernel):
@@ -43,10 +44,9 @@ def watched_steps(llm):
         return unwatched
 
     speculator, steps = speculator_of(llm), []
-    link, propose = speculator._look_up, speculator.propose
-    state = llm.llm_engine.model_executor.driver_worker.model_runner.model_state
-    prepare = state.attn_hook
-    verified = link._verified
+    source, propose = speculator.source, speculator.propose
+    prepare = speculator._shape.trees.prepare
+    verified = source._verified
 
     def verified_and_counted(*args):
         steps[-1]["reads"] += 1
@@ -55,10 +55,10 @@ def watched_steps(llm):
 
     def watched_propose(*args, num_speculative_tokens, **kwargs):
         steps.append({"width": num_speculative_tokens, "reads": 0})
-        sent = speculator._client._sent
+        sent = source.proposer.client._sent
         with no_host_reads():
             drafts = propose(*args, num_speculative_tokens=num_speculative_tokens)
-        steps[-1]["messages"] = speculator._client._sent - sent
+        steps[-1]["messages"] = source.proposer.client._sent - sent
         return drafts
 
     def watched_prepare(*args):
@@ -66,9 +66,9 @@ def watched_steps(llm):
             return prepare(*args)
 
     generate(llm, PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
-    link.proposer.rule.width = lambda batch: 0 if 4 < len(steps) < 30 else 4
-    link._verified, speculator.propose = verified_and_counted, watched_propose
-    state.attn_hook = watched_prepare
+    source.proposer.rule.width = lambda batch: 0 if 4 < len(steps) < 30 else 4
+    source._verified, speculator.propose = verified_and_counted, watched_propose
+    Target(llm.llm_engine.model_executor.driver_worker).hook_attention(watched_prepare)
     trees.coupled_accept = on_the_host(trees.coupled_accept)
     trees.keep_paths = on_the_host(trees.keep_paths)
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps

@@ -112,7 +112,7 @@ def confidences(llm):
 
     def watched(batch, *args, **kwargs):
         drafts = propose(batch, *args, **kwargs)
-        draft = speculator._look_up.proposer.requests[batch.idx_mapping_np[0]].served
+        draft = speculator.source.proposer.requests[batch.idx_mapping_np[0]].draft
         seen.append((len(draft), speculator.draft_token_confidence_probs[0].tolist()))
         return drafts
 
@@ -125,16 +125,13 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
     def build():
         from support.engines import DEFAULTS
         from vllm import LLM
-        from vllm_ssd.worker.notes import Confidences
+
+        from vllm_ssd.sources.source import Wanted
 
         # Adaptive verification fixes the width, and so does this fallback.
         spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.5, "fallback": "wait"})
         llm = LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
-        speculator = speculator_of(llm)
-        speculator._notes = Confidences(
-            llm.llm_engine.vllm_config, speculator._look_up._device
-        )
-        speculator.draft_token_confidence_probs = speculator._notes.values
+        speculator_of(llm)._wanted = Wanted(chances=True)
         return llm
 
     with Host(build) as host:

@@ -63,14 +63,14 @@ def sample(llm, wrong):
 def sample_once(llm, wrong, seeds):
     """Each text, and for each of its tokens whether its round began with a hit."""
     speculator = speculator_of(llm)
-    proposer, notes = speculator._look_up.proposer, speculator._notes
+    proposer, notes = speculator.source.proposer, speculator._distributions
     propose, update, rounds = proposer.propose, notes.update, {}
 
     def propose_and_record(batch, *args):
-        hits, count = [], proposer._count
-        proposer._count = lambda *given: hits.extend(given[1]) or count(*given)
+        hits, count = [], proposer._count_look_ups
+        proposer._count_look_ups = lambda *given: hits.extend(given[1]) or count(*given)
         served = propose(batch, *args)
-        del proposer._count
+        del proposer._count_look_ups
         for one, hit in zip(batch, hits, strict=False):
             rounds[one.seed, len(proposer.requests[one.slot].tokens)] = hit
         return served

@@ -104,7 +104,7 @@ def test_drafting_overlaps_verification(engine):
         def recorded(*args, **kwargs):
             with lane.span("forward"):
                 output = forward(*args, **kwargs)
-                wait_for(worker.model_runner.speculator._client.is_idle, 60)
+                wait_for(worker.model_runner.speculator.source.is_idle, 60)
                 return output
 
         model.forward = recorded

@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from support import oracle, stand_in_graphs
 from support.models import VOCAB
-from support.wire import Pair
+from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
+from vllm_ssd.drafter.start import model_class
 from vllm_ssd.link.messages import Load
+from vllm_ssd.measure.wire import Pair
 
 K, SLOTS, MAX_LEN = 4, 6, 160
 
@@ -24,7 +26,7 @@ class Loaded:
         args = {"model": path, "dtype": "float32", "enforce_eager": True}
         args |= {"max_model_len": MAX_LEN, "gpu_memory_utilization": 0.1}
         args |= {"max_num_batched_tokens": 40, "max_num_seqs": 40}
-        self.load = Load(args, {}, SLOTS, K, 1 << 26, VOCAB, False)
+        self.load = Load(args, Options(), SLOTS, K, 1 << 26, VOCAB, False)
         self.load.tokenizer = {"tokenizer_name": path}
         self.load.grammar_switches = {"disable_any_whitespace": False}
         self.engine = DraftEngine(self.load)
@@ -45,27 +47,30 @@ class Loaded:
 
 class Bench(Pair):
     def __init__(self, loaded, blocks=None, **options):
-        from vllm_ssd.drafter.model.model import DraftModel
-
         options = {"budget": 4, "fallback": "wait", "staged": False} | options
-        load = replace(loaded.load, options=options)
-        model = DraftModel(load, loaded.engine)
+        load = replace(loaded.load, options=Options(**options))
+        model = model_class(load.options)(load, loaded.engine)
         model.num_blocks = blocks or model.num_blocks
         with torch.inference_mode():
             self.slowest_pass = model.warm_up()
         self.passes = 0
         self.passes_in_a_wait = None  # After this many, a wait runs out.
-        super().__init__(load, model, Setting(K, True, 0.0, True, 100, 100))
-        self.proposer._timeout = lambda _: 60 if self.passes_in_a_wait is None else 0.1
+        super().__init__(
+            load, model, Setting(K, load.options.most_nodes, True, True, 0.0, 100, 100)
+        )
+        self.proposer._timeout = lambda: 60 if self.passes_in_a_wait is None else 0.1
 
     def receive(self, timeout=0.0):
         if timeout > 0 and self.passes_in_a_wait != 0:
             self.work(1)
             if self.passes_in_a_wait:
                 self.passes_in_a_wait -= 1
-        return self.replies.take()
+        elif timeout > 0:
+            self.now += timeout
+        return self.replies.take(self.now)
 
     def work(self, passes=16):
+        self.drafter_now = self.now
         with torch.inference_mode():
             for _ in range(passes):
                 if not self.one_pass():

@@ -155,11 +155,17 @@ def speculator_of(llm):
     return llm.llm_engine.model_executor.driver_worker.model_runner.speculator
 
 
+def proposer_of(llm):
+    return speculator_of(llm).source.proposer
+
+
 def switch_fallback(llm, kind):
     """The drafter does not know the fallback, so one engine can try them all."""
-    proposer = speculator_of(llm)._look_up.proposer
+    from vllm_ssd.paper.proposer import proposer_class
+
+    proposer = proposer_of(llm)
     proposer._options = replace(proposer._options, fallback=kind)
-    proposer._is_fixed = kind != "auto"
+    proposer.__class__ = proposer_class(proposer._options)
     proposer.reset()
 
 

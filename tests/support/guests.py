@@ -4,20 +4,22 @@ import threading
 import time
 
 from support.engines import wait_for
+from support.made_up import VOCAB, model_for, text
 from support.server import free_port
-from support.simulation import VOCAB, Model, text
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
-from vllm_ssd.drafter.loop import Drafter
 from vllm_ssd.fleet.admission import Admission
 from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
+from vllm_ssd.fleet.drafter import SharedDrafter
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load, Ready, Sampling
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.proposer import Proposer, Verified
+from vllm_ssd.paper.proposer import FixedProposer
+from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.drafts import accepted_rows
+from vllm_ssd.tree.grower import Grower
 from vllm_ssd.tree.matches import Matches
 
 K, MAX_LEN, TRAITS = 4, 500, {"tokenizer": "ours", "verify": "coupled"}
@@ -27,7 +29,7 @@ HELLO = Hello(PROTOCOL, TRAITS, K, VOCAB)
 
 def shared_load(address="", key=SECRET, clients=3, requests=2):
     guests = Invitation(address, key, clients, requests, TRAITS)
-    return Load({}, {}, clients * requests, K, 0, VOCAB, False, guests=guests)
+    return Load({}, Options(), clients * requests, K, 0, VOCAB, False, guests=guests)
 
 
 class Shared:
@@ -36,12 +38,13 @@ class Shared:
     def __init__(self, address=None, **invitation):
         self.address = address or f"tcp://127.0.0.1:{free_port()}"
         load, self._listener = shared_load(self.address, **invitation), Listener()
-        self.drafter = Drafter(load, Model(load, False, lambda rows: 0), self._listener)
+        model = model_for(load, is_gpu=True)
+        grower = Grower(model.limits, True)
+        self.drafter = SharedDrafter(load, model, grower, self._listener)
         self.admission = Admission(load, Ready("", 1.0, 256), MAX_LEN, self._listener)
+        self.drafter.admission = self.admission
         self.drains = self._ends = False
-        self._thread = threading.Thread(
-            target=self.drafter.run, args=(self._goes_on, self.admission)
-        )
+        self._thread = threading.Thread(target=self.drafter.run, args=(self._goes_on,))
         self._thread.start()
 
     def _goes_on(self):
@@ -62,13 +65,13 @@ class Worker:
 
     def __init__(self, *addresses, key=SECRET, hello=HELLO, dialers=None):
         self.dialers = dialers or [Dialer(one, key, hello, one) for one in addresses]
-        self.client, self.seeds = Fleet(self.dialers, VOCAB, False), {}
-        self.proposer = Proposer(
+        self.client, self.seeds = Fleet(self.dialers, VOCAB), {}
+        self.proposer = FixedProposer(
             self.client,
             Options(
                 fallback="wait", staged=False, timeout_ms=50 if dialers else 30_000
             ),
-            Setting(K, True, 0.0, True, 100, 100, is_shared=True),
+            Setting(K, 32, True, True, 0.0, 100, 100),
             Matches(VOCAB),
             Trace("target"),
         )
@@ -91,7 +94,7 @@ class Worker:
             accepted = len(accepted_rows(request.draft, truth))
             new, rows = truth[: accepted + 1], len(request.draft)
             batch.append(Verified(slot, new, accepted, rows, self.seeds[slot]))
-        return self.proposer.propose(batch, K, 1)[1].tolist()
+        return self.proposer.propose(batch, StepSize(1, 1), K).counts.tolist()
 
     def step_until(self, lengths):
         deadline = time.monotonic() + 30

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from support.engines import generate, speculator_of, tokens_of
+from support.engines import generate, proposer_of, tokens_of
 from vllm_ssd_kernels.noise import gumbel_noise
 
 _NEAR_TIE = 1e-2
@@ -64,18 +64,17 @@ def _is_the_drafts_own(path, text, draft, *noise):
 
 
 def _record(llm, prompts, params):
-    speculator, served = speculator_of(llm), []
-    proposer = speculator._look_up.proposer
+    proposer, served = proposer_of(llm), []
     propose = proposer.propose
 
     def propose_and_record(batch, *args):
-        drafts, counts = propose(batch, *args)
+        _, drafts, counts = result = propose(batch, *args)
         for one, tokens, count in zip(batch, drafts.tokens, counts, strict=True):
             request = proposer.requests[one.slot]
             if draft := tokens[:count][~request.draft["is_side"]].tolist():
                 noise = request.sampling.temperature, one.seed
                 served.append((list(request.tokens), draft, *noise))
-        return drafts, counts
+        return result
 
     proposer.propose = propose_and_record
     try:

@@ -12,15 +12,19 @@ This is a vLLM plugin, named in `plugin/`, so that it reaches every process.
 import os
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 
 SWITCH = "SSD_TEST_PACE"
 KEEP_DEADLINE = "SSD_TEST_KEEP_DEADLINE"
 FLAT_ROWS = "SSD_TEST_FLAT_ROWS"  # Past this many, a step's time grows with its rows.
+SHARED = "SSD_TEST_SHARED"  # The drafter is taken to share the target's hardware.
 PASSES = "SSD_TEST_PASSES"  # The most that a step lasts for.
 STEP_SECONDS = 10.0
-_ROW_SECONDS, _PASS_ROWS = 0.001, 4  # A pass takes as long as this many more rows.
+# A test may change these in the worker's process: the seconds that each row adds to a
+# step, and those of a pass. A pass's fourth row doubles its time.
+costs = SimpleNamespace(row=0.0, draft_pass=0.004)
 _PATIENCE = 60.0
 
 
@@ -60,24 +64,38 @@ def _is_working(client):
 
 
 def _tell_the_rule():
+    from vllm_ssd.config.options import Options
     from vllm_ssd.control.rule import Rule
 
     start, observe_step = Rule.__init__, Rule.observe_step
-    observe_pass = Rule.observe_pass
-    flat = int(os.environ.get(FLAT_ROWS, 10_000))
+    observe_pass, observe_round = Rule.observe_pass, Rule.observe_round
+    flat, share = int(os.environ.get(FLAT_ROWS, 10_000)), float(SHARED in os.environ)
+    overlaps = Options.overlaps
 
     def start_as_on_a_gpu(self, setting):
-        start(self, setting._replace(share=0.05, target_knee=flat))
-        self.target.observe(1, STEP_SECONDS)
+        start(self, setting._replace(share=share, target_knee=flat))
+        self.step.observe(1, STEP_SECONDS)
+        self.waited = 0.0
 
-    def observe_the_known_time(self, rows, seconds, busy=0.0):
+    def observe_the_known_step(self, rows, seconds):
         assert seconds > 0
-        return observe_step(self, rows, STEP_SECONDS * max(1, rows / flat))
+        observe_step(self, rows, STEP_SECONDS * max(1, rows / flat) + costs.row * rows)
 
-    def observe_the_known_pass(self, timing):
-        assert timing.seconds > 0
-        seconds = _ROW_SECONDS * (_PASS_ROWS + timing.rows)
-        observe_pass(self, timing._replace(seconds=seconds))
+    def observe_the_known_pass(self, rows, seconds):
+        assert seconds > 0
+        observe_pass(self, rows, costs.draft_pass * (1 + rows / 4))
 
-    Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_time
-    Rule.observe_pass = observe_the_known_pass
+    def observe_the_known_wait(self, rows, seconds):
+        self.waited += costs.draft_pass * (1 + rows / 4)
+
+    def observe_the_known_round(self, wait_seconds, other_seconds):
+        observe_round(self, self.waited, 0.0)
+        self.waited = 0.0
+
+    Options.overlaps = lambda self, _: overlaps(self, share)
+    Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_step
+    Rule.observe_pass, Rule.observe_wait = (
+        observe_the_known_pass,
+        observe_the_known_wait,
+    )
+    Rule.observe_round = observe_the_known_round

@@ -23,16 +23,17 @@ def hide_in_trees(engine, prompts, outputs):
 
 
 def _plant(worker, texts):
-    if not (link := worker.model_runner.speculator._look_up):
+    if not (proposer := getattr(worker.model_runner.speculator.source, "proposer", 0)):
         return
     rng = random.Random(0)
 
-    def drafts(slots, requests, width):
+    def drafts(slots):
+        requests, width = [proposer.requests[slot] for slot in slots], proposer._width
         walks = [_walk(rng, request, texts, width) for request in requests]
         nothing = np.zeros((len(walks), width), np.int64)
         return Drafts(walks, Found(nothing, nothing, nothing * 0.0), 0.0)
 
-    link.proposer._drafts = drafts
+    proposer._drafts = drafts
 
 
 def _walk(rng, request, texts, width):

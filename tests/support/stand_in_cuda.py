@@ -152,21 +152,20 @@ def _worker(pickled):
     import_module(spec.speculator_config.speculator_class.rpartition(".")[0])
 
     from vllm_ssd.config import checks
-    from vllm_ssd.config.options import Options
+    from vllm_ssd.config.placement import place
     from vllm_ssd.sources.model import launch
     from vllm_ssd.verify import shape
-    from vllm_ssd.worker.placement import place
+    from vllm_ssd.worker.host import describe_host
 
     checks.check_engine(config)
-    options = Options.parse(spec.speculator_options)
-    placement = place(options.draft_device, launch.describe_host(config, device))
+    placement = place(spec.ssd_options.draft_device, describe_host(config, device))
     return {
         "query_lens": config.get_decode_cudagraph_query_lens(
             config.uniform_decode_query_len
         ),
         "placement": placement,
-        "wants_trees": shape.Shape(config, options)._is_wanted,
-        "load": launch.load_message(config, options, placement),
+        "wants_trees": shape.Shape(config)._is_wanted,
+        "load": launch.load_message(config, placement),
         "env": launch.environment(placement),
     }
 

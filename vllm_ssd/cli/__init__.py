@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 from vllm_ssd.cli import bench, demo, doctor, drafter, plan, report
-from vllm_ssd.cli.errors import explain
+from vllm_ssd.measure.errors import explain
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ssd import portable
 from vllm_ssd.cli import arguments
-from vllm_ssd.cli.errors import explain
 from vllm_ssd.compat import versions
-from vllm_ssd.config.options import METHOD, Options
+from vllm_ssd.config.options import METHOD
+from vllm_ssd.measure.errors import explain
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_ssd.worker.placement import Placement
+    from vllm_ssd.config.placement import Placement
 
 Finding = tuple[str, str]
 _OK, _WARN, _FAIL, _SKIP = "ok", "warn", "FAIL", "skip"
@@ -134,8 +134,8 @@ class _Doctor:
         from vllm.platforms import current_platform
 
         # Each module checks what it relies on as it is imported.
-        modules = ["compat.bare_model", "compat.pytorch", "compat.server"]
-        modules += ["compat.host", "compat.sleep", "compat.warm_up"]
+        modules = ["compat.bare_model", "portable.pytorch", "compat.server"]
+        modules += ["compat.host", "compat.worker"]
         modules += ["worker.config", "worker.scheduler", "worker.speculator"]
         if current_platform.is_cpu():
             modules += ["portable.worker", "portable.attention"]
@@ -188,11 +188,11 @@ class _Doctor:
     def _place(self) -> Finding:
         import torch
 
-        from vllm_ssd.sources.model.launch import describe_host
-        from vllm_ssd.worker.placement import place
+        from vllm_ssd.config.placement import place
+        from vllm_ssd.worker.host import describe_host
 
         config = self._config
-        options = Options.parse(config.speculative_config.speculator_options)
+        options = config.speculative_config.ssd_options
         device = torch.device(config.device_config.device_type, 0)
         self._placement = where = place(
             options.draft_device, describe_host(config, device)

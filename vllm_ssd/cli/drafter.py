@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vllm_ssd.cli.arguments import json_object, number, whole
-from vllm_ssd.config.options import METHOD, Options
+from vllm_ssd.config.options import METHOD
 from vllm_ssd.fleet.address import host_and_port, key_for
 
 if TYPE_CHECKING:
@@ -79,15 +79,15 @@ def load_of(args: argparse.Namespace, address: str, key: str) -> "Load":
     from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
 
+    from vllm_ssd.config.placement import Placement
     from vllm_ssd.fleet.traits import traits_of
     from vllm_ssd.link.messages import Invitation
     from vllm_ssd.sources.model import launch
-    from vllm_ssd.worker.placement import Placement
 
     spec = args.speculative_config | {"method": METHOD, "model": args.model}
     # The engines' config may be pasted whole, with this drafter's address in it.
     given = {**(spec.get("speculator_options") or {}), "draft_device": "auto"}
-    options, spec["speculator_options"] = Options.parse(given), given
+    spec["speculator_options"] = given
     try:
         engine_args = EngineArgs(
             args.model, speculative_config=spec, **args.engine_args
@@ -96,10 +96,10 @@ def load_of(args: argparse.Namespace, address: str, key: str) -> "Load":
         raise ValueError(f"--engine-args: {error}") from None
     config = engine_args.create_engine_config()
     placement = Placement(gpu=None if current_platform.is_cpu() else 0)
-    load = launch.load_message(config, options, placement)
+    load = launch.load_message(config, placement)
     if share := args.engine_args.get("gpu_memory_utilization"):
         load.engine_args["gpu_memory_utilization"] = share
-    traits = traits_of(config, options) | {"budget": json.dumps(options.budget)}
+    traits = traits_of(config) | {"budget": json.dumps(load.options.budget)}
     return replace(
         load,
         num_slots=args.max_clients * args.max_requests,

@@ -30,7 +30,7 @@ class Acceptance:
         self._requests.pop(slot, None)
 
     def observe(self, slot: int, tokens: int, chosen: list[bool]) -> None:
-        """Of a request's new tokens, `chosen` covers those that the draft guessed at."""
+        """`chosen` covers those of the new tokens that the draft had guessed at."""
         if slot not in self._requests:
             self._requests[slot] = EMA(0.0, _REQUEST_MEMORY, weight=0.0)
         self._requests[slot].fade(tokens)

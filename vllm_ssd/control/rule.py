@@ -177,7 +177,7 @@ class Rule:
         return self._pass(rows) + self._round_trip.mean
 
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
-        """The likeliest rows of the whole batch, as many as gain most over their price."""
+        """The whole batch's likeliest rows, as many as gain most over their price."""
         chances = drafts.chances
         if not self.setting.trims:
             return (chances > 0).sum(axis=1)

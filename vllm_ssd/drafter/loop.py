@@ -41,7 +41,8 @@ Heard = list[tuple[bytes, Message]]  # Each with its client's name.
 
 
 class Drafter:
-    roster_class, turns_class = Roster, Turns
+    roster_class: type[Roster] = Roster
+    turns_class: type[Turns] = Turns
 
     def __init__(
         self,

@@ -5,14 +5,14 @@ import weakref
 from msgspec.structs import replace
 from vllm.config import VllmConfig
 
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.fleet.address import key_for
 from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.fleet.traits import traits_of
 from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load
 from vllm_ssd.sources.model.own import OwnDrafter
-from vllm_ssd.sources.model.source import ModelSource
-from vllm_ssd.worker.placement import Placement
+from vllm_ssd.sources.model.source import ConnectedSource
 
 
 class HostSource(OwnDrafter):
@@ -24,7 +24,7 @@ class HostSource(OwnDrafter):
         return replace(load, guests=guests, num_slots=load.num_slots * (1 + count))
 
 
-class GuestSource(ModelSource):
+class GuestSource(ConnectedSource):
     """Its drafters' sleep and weights are not this worker's to decide."""
 
     def wait_until_started(self) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vllm_ssd.config.options import METHOD
 
 if TYPE_CHECKING:
-    from vllm_ssd.worker.placement import Placement
+    from vllm_ssd.config.placement import Placement
 
 EQUAL, OWN = "equal", "own"
 HARDWARE = {EQUAL: "equal hardware", OWN: "the drafter on its own hardware"}
@@ -50,7 +50,7 @@ def assign_hardware(
     from vllm.platforms import current_platform
 
     from vllm_ssd.compat.host import cpu_quota
-    from vllm_ssd.worker.placement import Host, available_cores, place
+    from vllm_ssd.config.placement import Host, available_cores, place
 
     split, first_gpu = None, None
     if current_platform.is_cpu():

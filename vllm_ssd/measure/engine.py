@@ -15,11 +15,11 @@ from vllm.sampling_params import RequestOutputKind
 
 import vllm_ssd
 from vllm_ssd.compat.host import cpu_quota
-from vllm_ssd.config.options import METHOD, Options
+from vllm_ssd.config.options import METHOD
+from vllm_ssd.config.placement import Placement, available_cores
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.size import flops
 from vllm_ssd.worker.cores import TargetCores
-from vllm_ssd.worker.placement import Placement, available_cores
 
 
 class TimedEngine:
@@ -53,7 +53,7 @@ class TimedEngine:
             devices = self._config.parallel_config.world_size_across_dp
             if self._is_ssd:
                 own = vllm_ssd.stats(self._llm)["drafter_gpus"]
-                where = Options.parse(spec.speculator_options).draft_device
+                where = spec.ssd_options.draft_device
                 devices, shares_gpu = (
                     devices + own,
                     not (own or where.startswith(("cpu", "tcp"))),

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.platforms import current_platform
 
 from vllm_ssd.config.options import Options
@@ -23,8 +24,9 @@ class TargetProbe(TimedEngine):
     def __init__(self, model: str, spec: dict[str, Any], args: dict[str, Any]) -> None:
         from vllm.engine.arg_utils import EngineArgs
 
+        from vllm_ssd.config.placement import Placement, place
         from vllm_ssd.sources.model import launch
-        from vllm_ssd.worker.placement import Placement, place
+        from vllm_ssd.worker.host import describe_host
 
         # First, so that a pair that cannot work is refused before the target loads.
         config = EngineArgs(
@@ -32,10 +34,10 @@ class TargetProbe(TimedEngine):
         ).create_engine_config()
         self._placement = Placement(gpu=0)
         if current_platform.is_cpu():
-            host = launch.describe_host(config, config.device_config.device)
+            host = describe_host(config, config.device_config.device)
             self._placement = place("auto", host)
         self._setting = Setting(
-            launch.load_message(config, Options(), self._placement),
+            replace(launch.load_message(config, self._placement), options=Options()),
             launch.environment(self._placement),
             self._placement.cores,
             0 if current_platform.is_cpu() else config.parallel_config.world_size,
@@ -123,8 +125,8 @@ class DraftProbe:
             torch.cat(column)[len(prompt) :] for column in zip(*tops, strict=True)
         )
         columns = tokens[:, 0], log_probs[:, 0], tokens, log_probs
-        guesses = Guesses(answer[1:], *(column.tolist() for column in columns))
-        yield guesses._replace(before=(*prompt, answer[0]))
+        lists = [column.tolist() for column in columns]
+        yield Guesses._make((answer[1:], *lists, (*prompt, answer[0])))
 
     def times(self, rows: list[int]) -> Iterator[float]:
         """A pass over so many nodes, at the end of the last text read."""

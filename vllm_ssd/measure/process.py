@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import psutil
 
-from vllm_ssd.cli.errors import explain
 from vllm_ssd.link.lifetime import end_with_parent
+from vllm_ssd.measure.errors import explain
 
 _ITEM, _DONE, _ERROR = range(3)
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TOKENIZERS_PARALLELISM": "false"}

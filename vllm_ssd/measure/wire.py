@@ -42,11 +42,13 @@ class Pair:
     """A real proposer and a real drafter. A subclass gives the worker's `receive`."""
 
     now = drafter_now = 0.0
+    outcomes: Any  # The lane to the drafter, which also stands in for a `Channel`.
+    replies: Any
 
     def __init__(
         self, load: Load, model: Any, setting: Setting, kind: Any = None
     ) -> None:
-        """`kind` makes the proposer, if that is not the one that the options ask for."""
+        """`kind` may give another class of proposer than the options ask for."""
         self.load, self.model, clock = load, model, lambda: float(self.now)
         self.supervisor: Any = SimpleNamespace(connection=None, restarts=0)
         self.client = DrafterClient(self.supervisor, load.vocab_size, clock)
@@ -60,8 +62,8 @@ class Pair:
         raise NotImplementedError
 
     def restart(self) -> None:
-        self.outcomes: Any = Lane(ToDrafter, lambda: self.now)
-        self.replies: Any = Lane(ToWorker, lambda: self.drafter_now)
+        self.outcomes = Lane(ToDrafter, lambda: self.now)
+        self.replies = Lane(ToWorker, lambda: self.drafter_now)
         self.outcomes.receive, self.outcomes.close = self.receive, lambda: None
         grower = make_grower(self.model.limits, self.load.options)
         parts = self.load, self.model, grower, self.replies

@@ -21,7 +21,7 @@ class PaperGrower(Grower):
 
     def aim(self, tree: int, aim: Aim) -> None:
         super().aim(tree, aim)
-        if served := np.count_nonzero(self._served[tree]):
+        if served := len(aim.served) // 8:
             self._caps[tree, :served] = self._shares.split(
                 self.limits.budget, served - 1
             )
@@ -31,7 +31,7 @@ class PaperGrower(Grower):
         for tree, text in texts.items() if self._is_capped else ():
             new = text[forest.root_position(tree) + 1 :]
             nodes, accepted = forest.walk(tree, new), len(new) - 1
-            drafted = np.count_nonzero(self._served[tree]) - 1
+            drafted = int(np.count_nonzero(self._served[tree])) - 1
             if accepted < len(nodes) and accepted <= drafted:
                 listed = forest.children["token"][nodes[accepted], accepted < drafted :]
                 guesses = listed[: self._caps[tree, accepted]].tolist()

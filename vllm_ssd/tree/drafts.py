@@ -46,7 +46,7 @@ class TreeCopy:
         self.nodes: dict[int, Node] = {}  # By key.
 
     def move_root(self, tokens: list[int]) -> list[bool]:
-        """For each token whose parent had been read, gives whether the draft chose it."""
+        """For each token with a read parent, gives whether the draft chose it."""
         chosen = []
         for token in tokens:
             if node := self.nodes.get(self.key):

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.portable.cores import Cores, CoreSwitch, current_cores
 from vllm_ssd.portable.linear import pacers
-from vllm_ssd.worker.placement import Placement
 
 
 @cache

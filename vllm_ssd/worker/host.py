@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ssd.compat.host import cpu_quota, gpu_memory
-from vllm_ssd.worker.placement import Host, available_cores
+from vllm_ssd.config.placement import Host, available_cores
 from vllm_ssd.worker.ray_gpu import book_gpu
 
 # The driver and a display hold some memory even on a GPU that nobody computes on.

@@ -8,11 +8,11 @@ from vllm.config import SpeculativeConfig, VllmConfig
 from vllm_ssd.compat.runner import RequestState
 from vllm_ssd.compat.sampler import RejectionSampler
 from vllm_ssd.config.options import METHOD
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.sources.model.own import OwnDrafter
 from vllm_ssd.sources.model.proposer import Proposer
-from vllm_ssd.sources.model.source import ModelSource
+from vllm_ssd.sources.model.source import ConnectedSource
 from vllm_ssd.verify.verifier import CoupledVerifier
-from vllm_ssd.worker.placement import Placement
 
 if TYPE_CHECKING:
     from vllm_ssd.paper.distributions import Distributions
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 def make_source(
     states: RequestState, device: torch.device, config: VllmConfig, where: Placement
-) -> ModelSource:
-    source: type[ModelSource] = OwnDrafter
+) -> ConnectedSource:
+    source: type[ConnectedSource] = OwnDrafter
     proposer = Proposer
     if where.is_shared:
         from vllm_ssd.fleet.sources import GuestSource, HostSource

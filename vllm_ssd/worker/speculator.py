@@ -20,12 +20,12 @@ from vllm_ssd.compat.runner import (
 )
 from vllm_ssd.compat.sampler import choose_verifier_with, require_verifier
 from vllm_ssd.config import checks
+from vllm_ssd.config.placement import place
 from vllm_ssd.sources.source import Draft, Outcome, Source, Wanted
 from vllm_ssd.verify.shape import Shape
 from vllm_ssd.worker import parts
 from vllm_ssd.worker.cores import TargetCores
 from vllm_ssd.worker.host import describe_host
-from vllm_ssd.worker.placement import place
 
 
 @overrides(BaseSpeculator)
@@ -152,7 +152,7 @@ class SSDSpeculator(BaseSpeculator):
 
     def _hand_over(self, draft: Draft, batch: InputBatch) -> None:
         """Put what the next verification needs where it will look."""
-        if trees := self._shape.trees:
+        if (trees := self._shape.trees) and draft.shapes is not None:
             trees.shapes[batch.idx_mapping] = draft.shapes
         if draft.chances is not None:
             self.draft_token_confidence_probs[: batch.num_reqs] = draft.chances

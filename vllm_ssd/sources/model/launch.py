@@ -10,9 +10,9 @@ from vllm.platforms import current_platform
 from vllm_ssd import portable
 from vllm_ssd.compat.config import get_config, get_draft_load_config, rope_overrides
 from vllm_ssd.compat.host import gpu_memory
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.link.messages import Load
-from vllm_ssd.worker.placement import Placement
 
 # The most tokens in one pass, and so the longest that an answer can be held up.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512

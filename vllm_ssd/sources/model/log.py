@@ -10,9 +10,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_ssd.advice import advise, signs
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.link.counters import MISS_CAUSES, Counters
 from vllm_ssd.sources.model.proposer import Proposer
-from vllm_ssd.worker.placement import Placement
 
 logger = logging.getLogger("vllm.ssd")
 

@@ -53,7 +53,7 @@ class Meter:
     def round(self, size: StepSize, batch: list[Verified]) -> Iterator[None]:
         """From the end of a verification until its drafts are served."""
         began, self._waited = self._clock(), 0.0
-        # A step at width 0 does not wait for the device, so it ended at an unknown time.
+        # A step at width 0 does not wait for the device, so its end is unknown.
         seconds, lost = self._end_step(size, is_timed=not self._resting)
         yield
         self._launched_at, self._resting = self._clock(), None

@@ -8,12 +8,12 @@ from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Load, Reload, Sleep, Wake
 from vllm_ssd.link.supervisor import Supervisor
 from vllm_ssd.sources.model import launch
-from vllm_ssd.sources.model.source import ModelSource
+from vllm_ssd.sources.model.source import ConnectedSource
 
 logger = logging.getLogger("vllm.ssd")
 
 
-class OwnDrafter(ModelSource):
+class OwnDrafter(ConnectedSource):
     _has_started = _is_asleep = False
     # The checkpoint that the drafter last loaded, and one that it has yet to.
     _loaded: str | None = None

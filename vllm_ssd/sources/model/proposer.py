@@ -38,7 +38,7 @@ class Proposer:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.client, self._options, self._setting = client, options, setting
-        self._matches, self._trace, self._clock = matches, trace, clock
+        self._matches, self.trace, self._clock = matches, trace, clock
         # With pipeline stages, a running request is in only some of the rounds.
         self._idle_rounds, self._round = 2 * stages, 0
         self.requests: dict[int, Request] = {}  # By slot.
@@ -52,7 +52,7 @@ class Proposer:
         """Forget what was measured."""
         self.client.counters.reset()
         self.rule = self._new_rule()
-        self._meter = Meter(self.rule, self.client, self._trace, self._clock)
+        self._meter = Meter(self.rule, self.client, self.trace, self._clock)
 
     def stats(self) -> dict[str, Any]:
         return self.client.stats() | self._meter.stats() | {"width": self._width}

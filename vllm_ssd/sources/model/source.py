@@ -14,6 +14,7 @@ from vllm_ssd.compat.runner import (
     RequestState,
     gpu_sync_allowed,
 )
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.link.client import Drafters
 from vllm_ssd.link.request import Request
@@ -25,35 +26,18 @@ from vllm_ssd.sources.model.requests import request_of
 from vllm_ssd.sources.source import Outcome, Source
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
-from vllm_ssd.worker.placement import Placement
 
 
 class ModelSource(Source):
-    """A subclass connects to the drafter."""
-
     def __init__(
-        self,
-        states: RequestState,
-        device: torch.device,
-        config: VllmConfig,
-        where: Placement,
-        proposer_class: type[Proposer],
+        self, states: RequestState, device: torch.device, proposer: Proposer
     ) -> None:
         super().__init__(states, device)
-        self._config, self._where = config, where
-        self._trace, self._is_verifying = Trace("target"), False
+        self.proposer, self._is_verifying = proposer, False
         self._log: PeriodicLog | None = None
         self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
-        self.proposer = proposer_class(
-            self._connect(),
-            config.speculative_config.ssd_options,
-            launch.rule_setting(config, where),
-            Matches(config.model_config.get_vocab_size()),
-            self._trace,
-            config.parallel_config.pipeline_parallel_size,
-        )
 
     def rest(self, batch: InputBatch) -> None:
         self._end_verification()
@@ -71,24 +55,12 @@ class ModelSource(Source):
         if not self._slots:
             self._end_verification()
 
-    def end_warm_up(self, has_trees: bool) -> None:
-        self.proposer.reset()
-        say_choices(self._config, self._where, self.proposer, has_trees)
-
     def begin_serving(self) -> None:
         self.proposer.reset()
         self._log = PeriodicLog()
 
     def is_idle(self) -> bool:
         return self.proposer.client.is_idle()
-
-    def stats(self) -> dict[str, Any]:
-        where = self._where
-        own_gpu = where.gpu is not None and not (where.shares_gpu or where.is_guest)
-        return self.proposer.stats() | {"drafter_gpus": int(own_gpu)}
-
-    def _connect(self) -> Drafters:
-        raise NotImplementedError
 
     def _fill(self, outcome: Outcome, width: int, *arrays: np.ndarray) -> None:
         batch, (tokens, parents, chances, extras) = outcome.batch, arrays
@@ -130,12 +102,12 @@ class ModelSource(Source):
         self.feedback = SchedulerFeedback(width, batch.num_reqs, rows, parents)
         if self._log:
             self._log.maybe_write(self.proposer.stats)
-        self._trace.begin("verify", requests=batch.num_reqs)
+        self.proposer.trace.begin("verify", requests=batch.num_reqs)
         self._is_verifying = True
 
     def _end_verification(self) -> None:
         if self._is_verifying:
-            self._trace.end("verify")
+            self.proposer.trace.end("verify")
             self._is_verifying = False
 
     def _verified(self, outcome: Outcome) -> dict[int, Verified]:
@@ -166,6 +138,41 @@ class ModelSource(Source):
             while not done.query():
                 self.proposer.client.listen()
         return copy.tolist()
+
+
+class ConnectedSource(ModelSource):
+    """Made from an engine's config. A subclass connects to the drafter."""
+
+    def __init__(
+        self,
+        states: RequestState,
+        device: torch.device,
+        config: VllmConfig,
+        where: Placement,
+        proposer_class: type[Proposer],
+    ) -> None:
+        self._config, self._where = config, where
+        proposer = proposer_class(
+            self._connect(),
+            config.speculative_config.ssd_options,
+            launch.rule_setting(config, where),
+            Matches(config.model_config.get_vocab_size()),
+            Trace("target"),
+            config.parallel_config.pipeline_parallel_size,
+        )
+        super().__init__(states, device, proposer)
+
+    def end_warm_up(self, has_trees: bool) -> None:
+        self.proposer.reset()
+        say_choices(self._config, self._where, self.proposer, has_trees)
+
+    def stats(self) -> dict[str, Any]:
+        where = self._where
+        own_gpu = where.gpu is not None and not (where.shares_gpu or where.is_guest)
+        return self.proposer.stats() | {"drafter_gpus": int(own_gpu)}
+
+    def _connect(self) -> Drafters:
+        raise NotImplementedError
 
 
 def _size_of(batch: InputBatch) -> StepSize:
