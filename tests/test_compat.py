@@ -122,7 +122,7 @@ def test_feedback_passes_through_kv_checksums(monkeypatch):
     step = object.__new__(runner.AsyncOutput)
     step.model_runner_output = scheduler.ModelRunnerOutput(req_ids=[])
     wrapped = AsyncKVChecksumOutput(step, None)
-    monkeypatch.setattr(runner.GPUModelRunner, "sample_tokens", lambda *_: wrapped)
+    monkeypatch.setattr(runner.GPUModelRunner, "sample_tokens", lambda self, _: wrapped)
     runner.send_feedback.__wrapped__()
     worker = SimpleNamespace(
         speculator=SimpleNamespace(source=SimpleNamespace(feedback=7))

@@ -124,7 +124,7 @@ def test_every_option_is_among_those_tried():
 @pytest.mark.parametrize("options", OPTIONS, ids="+".join)
 def test_our_options(serve, options):
     (engine,) = serve(spec={"speculator_options": options})
-    assert engine.load.options.items() >= options.items()
+    assert vars(engine.load.options).items() >= options.items()
     assert ("SteersWidth" in engine.schedulers) == ("fallback" not in options)
     if options.get("draft_device", "").startswith("cpu"):
         assert engine.env["VLLM_SSD_PORTABLE"] == "1" and engine.placement.cores

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from support.guests import shared_load
 from support.made_up import model_for, text
-from vllm_ssd.tree.terms import WAITING, Terms
+from vllm_ssd.tree.grower import Grower
+from vllm_ssd.tree.keys import FIRST_KEY
+from vllm_ssd.tree.priorities import Aim
 
 from vllm_ssd.fleet.drafter import SharedDrafter
 from vllm_ssd.link.messages import (
@@ -22,7 +24,8 @@ from vllm_ssd.link.messages import (
     Step,
 )
 
-TERMS = Terms(0.0, 1.0, 0.05)
+WAITING = Aim(32, 0.0, K, overlaps=True)
+AHEAD = WAITING._replace(served=np.uint64(FIRST_KEY).tobytes())
 
 
 class Rig:

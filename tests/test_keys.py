@@ -98,7 +98,7 @@ def test_a_local_process_with_no_key_gets_no_answer(shared, frames):
         peer.connect(shared.address)
         with suppress(zmq.Again):  # It may have been hung up on already.
             peer.send_multipart(frames, zmq.NOBLOCK, copy=False)
-        assert not peer.poll(2000) and not shared.door.guests
+        assert not peer.poll(2000) and not shared.admission.guests
 
 
 def is_hung_up_on(peer, seconds):
@@ -114,7 +114,7 @@ def is_hung_up_on(peer, seconds):
 
 def test_a_large_frame_in_the_handshake_is_not_waited_for(monkeypatch):
     """ZeroMQ would take it in before it looks at any key."""
-    monkeypatch.setattr("vllm_ssd.link.channel._SILENT_MS", 60_000)
+    monkeypatch.setattr("vllm_ssd.fleet.channel._SILENT_MS", 60_000)
     # This is the greeting of ZMTP 3.1, and then the header of a command of 1 MiB.
     greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01CURVE").ljust(64, b"\0")
     with (

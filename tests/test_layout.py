@@ -23,7 +23,7 @@ LAYERS = {
     "tree": set(),
     "control": {"tree"},
     "link": {"config", "tree"},
-    "verify": {"compat"},
+    "verify": {"compat", "tree"},
     "drafter": {"compat", "config", "link", "portable", "trace", "tree"},
     "sources": {"advice", "compat", "config", "control", "link", "portable", "trace"}
     | {"tree", "verify"},
@@ -97,7 +97,7 @@ def test_only_compat_touches_another_objects_private_attributes():
         if isinstance(node, ast.Attribute)
         and node.attr.startswith("_")
         and not node.attr.endswith("__")
-        and node.attr not in ("_replace", "_asdict")
+        and node.attr not in ("_replace", "_asdict", "_fields", "_make")
         and not ast.unparse(node).startswith(("torch.", "mkldnn.", "os."))
         and ast.unparse(node.value) not in ("self", "super()")
     }

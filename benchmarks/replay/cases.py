@@ -91,6 +91,7 @@ def texts(temperature: int) -> tuple[Text, ...]:
         )
 
 
+@cache
 def cases(profile: Profile) -> dict[str, Case]:
     one = Situation(texts(0))
     useless, many = one._replace(useless=1.0), one._replace(batch=64)

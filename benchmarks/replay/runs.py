@@ -8,7 +8,7 @@ from benchmarks.replay.cases import Case
 from vllm_ssd.config.options import Options
 from vllm_ssd.measure.replay import Profile, Replay
 
-_NO_DEADLINE = 3_600_000
+NO_DEADLINE = 3_600_000
 _RECOVERY_TOKENS = 500  # And 50 more for each request.
 
 
@@ -24,7 +24,7 @@ class Run(NamedTuple):
 
 
 def play(profile: Profile, case: Case, replay: Replay | None = None) -> Run:
-    options = Options(overlap=case.overlap, timeout_ms=_NO_DEADLINE)  # type: ignore[arg-type]
+    options = Options(overlap=case.overlap, timeout_ms=NO_DEADLINE)  # type: ignore[arg-type]
     replay = replay or Replay(profile, options)
     replay.enter(case.before)
     while replay.tokens < case.lead_in:

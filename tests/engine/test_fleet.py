@@ -19,11 +19,11 @@ from support.engines import Engine, RemoteError, ssd, wait_for
 from support.fuzz import spoilt
 from support.models import VOCAB, random_prompts
 from support.server import free_port
-from vllm_ssd.tree.terms import WAITING, Terms
+from vllm_ssd.tree.priorities import Aim
 
 import vllm_ssd
 from vllm_ssd.fleet.address import key_for
-from vllm_ssd.link.channel import GuestChannel
+from vllm_ssd.fleet.channel import GuestChannel
 from vllm_ssd.link.messages import (
     PROTOCOL,
     Add,
@@ -158,7 +158,6 @@ def test_an_engine_cannot_change_the_others_drafter(tiny, local, engines):
 def traits_with(llm, draft):
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_ssd.config.options import Options
     from vllm_ssd.fleet.traits import traits_of
 
     config = EngineArgs(draft, speculative_config=ssd(draft)).create_engine_config()
@@ -210,12 +209,12 @@ def a_visit(rng):
     given = Constraints(
         3, 1.2, 0.5, 0.5, {7: 2.0}, [[4, 5]], 9, [2], [7, 8, 9], grammar
     )
-    sampling, terms = Sampling(1.0, 3, 20, 0.9, 0.01), Terms(0.0, 1.0, 0.1, True, 0.5)
+    sampling, aim = Sampling(1.0, 3, 20, 0.9, 0.01), Aim(8, 0.1, K, True, True)
     return [
-        Add(0, [4, 5, 6, 7], sampling, Scope(b"scope", 3, True), 1.0, given, K),
-        Add(1, [8], Sampling()),
-        Step([Progress(n, [7, 8], 3, WAITING, 1.0, 0.1) for n in (0, 1)], K, terms),
-        Step([Progress(0, [9], 3, 2, 0.3, 0.1, bytes(16))], K, terms),
+        Add(0, [4, 5, 6, 7], sampling, Scope(b"scope", 3, True), aim, given),
+        Add(1, [8], Sampling(), aim=aim),
+        Step([Progress(n, [7, 8], 3, aim) for n in (0, 1)], True),
+        Step([Progress(0, [9], 3, aim._replace(served=bytes(16)))]),
         Remove(1),
     ]
 
@@ -260,7 +259,7 @@ def test_it_drains_on_sigterm_and_the_engines_serve_on(
 ):
     report_finished_requests(engines)
     assert isinstance(greet(channel), Ready)
-    channel.send(Add(0, [8], Sampling()))
+    channel.send(Add(0, [8], Sampling(), aim=Aim(8, 0.1, K, True, True)))
     wait_for(lambda: drafter.figure("requests"), 30)
     drafter.process.terminate()
     wait_for(lambda: channel.beat() or drafter.get("/health") == (503, "draining"), 30)

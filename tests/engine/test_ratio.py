@@ -122,7 +122,7 @@ def test_the_tokens_follow_the_target(engine, pair, fallback):
     with engine.counting() as grown:
         texts, hits = engine.run(sample, False)
     assert max(chi_squares(pair[2], texts, hits)) < LIMIT
-    assert grown["acceptance"] > 0.05
+    assert grown["acceptance"] > 0.15
 
 
 def test_the_wrong_draft_distribution_fails(engine, pair):

@@ -22,7 +22,7 @@ _HORIZON = 64
 _READ_MARGIN = 0.5
 # A pass may grow to this many times the shortest. A longer one would hold up the next,
 # which goes a level deeper.
-_LONGEST_PASS = 2
+_LONGEST_PASS = 3
 
 
 class Setting(NamedTuple):
@@ -61,7 +61,8 @@ class Rule:
             self._chooser.probe.hasten()
 
     def observe_pass(self, rows: int, seconds: float) -> None:
-        self._pass.observe(rows, seconds)
+        if self._pass.observe(rows, seconds):
+            self._chooser.probe.hasten()
 
     def observe_wait(self, rows: int, seconds: float) -> None:
         """A wait is longer than its pass by the link, and by any pass before it. One
@@ -71,15 +72,16 @@ class Rule:
 
     def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
         """What it took to make the drafts that `rows` last saw."""
-        chooser, seconds = self._chooser, wait_seconds + other_seconds
-        if chooser.probe.direction:
-            tokens, rows = self._served
-            lost = self.step(rows) + seconds - tokens / self._rate
-            chooser.probe.charge(lost / self._usual_seconds)
-        if not (chooser.probe.direction and self._is_catching_up):
-            chooser.observe(
-                self._now, Round(*self._by_row, wait_seconds, other_seconds)
-            )
+        chooser, seen = self._chooser, Round(*self._by_row, wait_seconds, other_seconds)
+        if chooser.probe.direction > 0:
+            # A trial takes longer than the setting would, and the probe pays for that.
+            seen = chooser.usual(seen)
+            waits, other = wait_seconds - seen.wait_seconds, other_seconds - seen.other_seconds
+            lost = waits + other + self._forced_seconds
+            chooser.probe.charge(lost / self.step(self._batch))
+            if self._is_catching_up:
+                return
+        chooser.observe(self._now, seen)
 
     # Within a step.
 
@@ -90,7 +92,6 @@ class Rule:
         self._accepts = np.array([self.acceptance[slot] for slot in slots])
         speeds = self._chooser.speeds(batch, self.step)
         self._rate = max(speeds[0], speeds[min(width, self._chooser.width)])
-        self._usual_seconds = self.step(batch)
         # [1 + rows]: the price of so many draft rows in all.
         self._prices = self._rate * self.step(batch + np.arange(batch * width + 1))
         self._prices -= self._prices[0]
@@ -114,7 +115,7 @@ class Rule:
         reading = setting.share * self._rate * self._pass(backlogs) * (backlogs > 0)
         pays = is_able & (gains > reading / _HORIZON)
         self._on_trial = np.zeros(batch, dtype=bool)
-        if self._chooser.probe.direction > 0 and not pays.any():
+        if self._chooser.probe.direction > 0:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = is_able.any()
         pays |= self._on_trial
         self._is_catching_up = 2 * np.count_nonzero(backlogs[pays]) > pays.sum()
@@ -123,7 +124,7 @@ class Rule:
     def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
         """The requests that one more pass should serve before the target goes on."""
         # Reading a node gives it a child, which displaces its match or the last row.
-        matched, least = drafts.matched(), np.maximum(drafts.last, self._row_price)
+        matched, least = drafts.matched(), self._least_to_join(drafts)
         child = matched + (drafts.open_chances - matched) * self._accepts[:, None]
         gains = child - np.maximum(matched, least[:, None])
         pays = (gains > self._node_price) & may_wait[:, None]
@@ -137,7 +138,7 @@ class Rule:
         # A draft's chances add up to a few tokens, so its last has about this one.
         last = _READ_MARGIN / (1 + self._width)
         if drafts:
-            last = np.maximum(drafts.last, self._node_price)
+            last = np.maximum(self._least_to_join(drafts), self._node_price)
         least = _READ_MARGIN * np.maximum(last, self._row_price)
         return least / np.maximum(self._accepts, least + np.finfo(float).eps)
 
@@ -147,11 +148,11 @@ class Rule:
         is_served = np.arange(self._width) < counts[:, None]
         is_paid = is_served | (not self.setting.trims)
         self._by_row = (drafts.chances * is_served).mean(axis=0), is_paid.mean(axis=0)
+        self._forced_seconds = 0.0
         if self.setting.trims and self._chooser.probe.direction > 0:
-            counts = np.minimum(2 * counts + 1, (drafts.chances > 0).sum(axis=1))
-            is_paid = is_served = np.arange(self._width) < counts[:, None]
-        tokens = drafts.chances[is_served].sum()
-        self._served = self._batch + tokens, self._batch + is_paid.sum()
+            more = np.minimum(2 * counts + 1, (drafts.chances > 0).sum(axis=1))
+            price = self._prices[more.sum()] - self._prices[counts.sum()]
+            counts, self._forced_seconds = more, price / self._rate
         return counts
 
     # Between steps.
@@ -172,6 +173,14 @@ class Rule:
                 setting.width, setting.trims, self._now
             )
         return self._choosers[power]
+
+    def _least_to_join(self, drafts: Drafts) -> np.ndarray:
+        """The chance with which a new node would displace a row, or repay its own."""
+        prices = self._prices[self._rows_that_pay(drafts).sum() :]
+        if not self.setting.trims or len(prices) < 2:
+            return drafts.last
+        each = (prices[1:] - prices[0]) / np.arange(1, len(prices))
+        return np.maximum(drafts.last, each.min())
 
     def _wait_seconds(self, rows: int) -> float:
         return self._pass(rows) + self._round_trip.mean

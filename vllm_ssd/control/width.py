@@ -10,7 +10,7 @@ from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.ema import EMA
 from vllm_ssd.control.probe import Probe
 
-MEMORY = 48  # In steps. Matches come in bursts, and this spans a few of them.
+MEMORY = 96  # In steps. Matches come in bursts, and this spans a few of them.
 _MARGIN = 1.02  # Another width must be this much faster, or noise would switch them.
 # The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
 # vocabulary of 152,000, and a step is bound by arithmetic long before.
@@ -59,11 +59,16 @@ class WidthChooser:
 
     def __init__(self, most: int, trims: bool, now: int) -> None:
         # Where each request gets just the rows that pay, a limit on them gains nothing.
-        self._widths = [0, most] if trims else ladder(most)
+        self._widths, self._trims = [0, most] if trims else ladder(most), trims
         self.width, self.probe, self._observed_at = most, Probe(now), now
         self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1), MEMORY)
         self._rows = EMA(np.full(most, 0.0 if trims else 1.0), MEMORY)
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
+
+    def usual(self, seen: Round) -> Round:
+        """The round, with no more than the usual time for its tokens."""
+        waits = min(seen.wait_seconds, self._wait_per_token.mean * seen.tokens.sum())
+        return Round(*seen[:2], waits, min(seen.other_seconds, self._other.mean))
 
     def observe(self, now: int, seen: Round) -> None:
         for average in (self._tokens, self._rows, self._wait_per_token, self._other):
@@ -91,5 +96,9 @@ class WidthChooser:
         if speeds[best] > _MARGIN * speeds[self.width]:
             self.width = best
             self.probe.hasten()
-        place = self._widths.index(self.width) + self.probe.direction
-        return self._widths[min(max(place, 0), len(self._widths) - 1)]
+        # Trimmed drafts differ in length, which already shows what fewer rows cost.
+        direction = max(self.probe.direction, 0 if self._trims else -1)
+        place = self._widths.index(self.width) + direction
+        width = self._widths[min(max(place, 0), len(self._widths) - 1)]
+        self.probe.charge(max(0.0, 1 - speeds[width] / speeds[self.width]))
+        return width
