@@ -22,6 +22,9 @@ _SHAPE_DOUBT = (
 _SCALE_DRIFT = 0.02  # In a step. Contexts grow, and other programs come and go.
 _SHAPE_DRIFT = 0.004  # In a step. A probe then outweighs what the last probe found.
 _OUTLIER = 2.5  # Noise alone is this many deviations off once in eighty steps.
+# What is thought too slow is no longer done, or timed. So two stalls in a row may raise
+# the estimate only this many times.
+_LARGEST_RISE = 2
 
 _DOUBLINGS = np.log2(_KNOTS)
 _NEARNESS = np.minimum.outer(_DOUBLINGS, _DOUBLINGS)  # Near row counts differ alike.
@@ -52,7 +55,7 @@ class Curve:
                 if error * last_outlier <= 0:
                     self._outlier = error
                     return False
-                covariance = None
+                covariance, error = None, min(error, math.log(_LARGEST_RISE))
         has_jumped = covariance is None
         if covariance is None:
             # The whole error goes to the scale, which is then known at these rows.

@@ -22,7 +22,7 @@ _HORIZON = 64
 _READ_MARGIN = 0.5
 # A pass may grow to this many times the shortest. A longer one would hold up the next,
 # which goes a level deeper.
-_LONGEST_PASS = 3
+_LONGEST_PASS = 2
 
 
 class Setting(NamedTuple):
@@ -100,7 +100,7 @@ class Rule:
             self._row_price = (self._prices[1:] / np.arange(1, batch * width + 1)).min()
         passes = self._pass(batch * np.arange(1, self.setting.budget + 2))
         self._budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
-        row_seconds = (passes[self._budget] - passes[0]) / (batch * self._budget)
+        row_seconds = (passes[self._budget] - passes[0]) / max(1, batch * self._budget)
         self._node_price = self._rate * row_seconds
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
@@ -150,7 +150,7 @@ class Rule:
         self._by_row = (drafts.chances * is_served).mean(axis=0), is_paid.mean(axis=0)
         self._forced_seconds = 0.0
         if self.setting.trims and self._chooser.probe.direction > 0:
-            more = np.minimum(2 * counts + 1, (drafts.chances > 0).sum(axis=1))
+            more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
             price = self._prices[more.sum()] - self._prices[counts.sum()]
             counts, self._forced_seconds = more, price / self._rate
         return counts
