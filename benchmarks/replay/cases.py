@@ -68,6 +68,9 @@ class Case(NamedTuple):
     lead_in: int = 400
     loads_draft: bool = False  # `load_draft` is called between the two.
     overlap: bool | str = "auto"
+    # All requests end at the change. Otherwise the few that remain of a large batch
+    # would be on other texts under each setting.
+    is_afresh: bool = False
 
     @property
     def stretch(self) -> tuple[int, int]:
@@ -110,7 +113,7 @@ def cases(profile: Profile) -> dict[str, Case]:
     }
     return {name: Case(s, s) for name, s in steady.items()} | {
         "load rises to 64": Case(one, many),
-        "load falls to 1": Case(many, one, lead_in=8000),
+        "load falls to 1": Case(many, one, lead_in=8000, is_afresh=True),
         "the drafter dies": Case(one, one._replace(drafter_is_dead=True)),
         "the drafter is back": Case(one._replace(drafter_is_dead=True), one),
         "load_draft mends the draft": Case(useless, one, TOLD, 1300, loads_draft=True),
@@ -122,5 +125,5 @@ def cases(profile: Profile) -> dict[str, Case]:
         "passes turn slow": Case(one, slow, PROBED),
         "passes turn quick": Case(slow, one, PROBED),
         "the machine recovers": Case(slow._replace(step_slowdown=3), one, PROBED),
-        "a prompt in every step": Case(busy._replace(batch=64), busy, lead_in=8000),
+        "a prompt in every step": Case(busy._replace(batch=64), busy, lead_in=8000, is_afresh=True),
     }

@@ -22,7 +22,7 @@ _HORIZON = 64
 _READ_MARGIN = 0.5
 # A pass may grow to this many times the shortest. A longer one would hold up the next,
 # which goes a level deeper.
-_LONGEST_PASS = 2
+_LONGEST_PASS = 3
 
 
 class Setting(NamedTuple):

@@ -77,7 +77,10 @@ class WidthChooser:
         tokens, rows, is_seen = np.zeros((3, self._widths[-1]))
         width = len(seen.tokens)
         tokens[:width], rows[:width], is_seen[:width] = seen.tokens, seen.rows, 1
+        before = self._tokens.mean[width - 1]
         self._tokens.add(tokens, is_seen)
+        if width and before:  # Rows that were not seen follow the last one that was.
+            self._tokens.mean[width:] *= self._tokens.mean[width - 1] / before
         self._rows.add(rows, is_seen)
         self._wait_per_token.add(seen.wait_seconds, tokens.sum())
         self._other.add(seen.other_seconds)

@@ -119,7 +119,7 @@ class Replay(Pair):
         seed: int = 0,
         kind: Any = None,
     ) -> None:
-        self.tokens = self.steps = 0
+        self.tokens = self.steps = self._first_number = 0
         # This leaves out the target's time on prompts and the machine's drift, which
         # are the same under every setting.
         self.seconds = 0.0
@@ -150,6 +150,12 @@ class Replay(Pair):
         self._situation = situation
         for slot in list(self.running)[situation.batch :]:
             self._finish(slot)
+
+    def begin_afresh(self) -> None:
+        """End every request. The next ones take the texts from the first on."""
+        for slot in list(self.running):
+            self._finish(slot)
+        self._first_number = len(self._texts)
 
     def step(self) -> None:
         self._admit()
@@ -183,7 +189,7 @@ class Replay(Pair):
         free = (slot for slot in range(SLOTS) if slot not in self.running)
         for slot in itertools.islice(free, situation.batch - len(self.running)):
             number = len(self._texts)
-            text = situation.texts[number % len(situation.texts)]
+            text = situation.texts[(number - self._first_number) % len(situation.texts)]
             self._texts.append(text)
             self.running[slot] = _Running(number, text, text.prompt_len)
             request = Request(text.tokens[: text.prompt_len], Sampling(0.0, number))
