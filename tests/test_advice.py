@@ -1,68 +1,75 @@
-"""What the log and `bench` say of a real proposer and drafter, on simulated time."""
+"""What the log and `bench` say of a real proposer and drafter, in the replay."""
 
 import re
 from collections import Counter
 
 import pytest
-from support.made_up import HOPELESS, Machine, Phase, Simulation
 
+from benchmarks.replay.cases import PROFILES, texts
+from benchmarks.replay.runs import NO_DEADLINE
 from vllm_ssd.advice import advise, signs
-from vllm_ssd.worker import log
+from vllm_ssd.config.options import Options
+from vllm_ssd.measure.replay import Replay, Situation
+from vllm_ssd.sources.model import log
 
-GPU, CPU = Machine(200, 0.1, 0.0, False), Machine(12, 0.15, 0.5, True)
-BURST = Phase(tuple(range(64)))
+GPU, CPU = PROFILES["own GPU"], PROFILES["dear rows"]
+ONE = Situation(texts(0))
+BURST, DEAD = ONE._replace(batch=64), ONE._replace(drafter_is_dead=True)
+WAIT = {"fallback": "wait"}
 
 
-def run(monkeypatch, machine, phase, **options):
-    """Gives the simulation, and its true speed over plain decoding."""
-    simulation, plain = Simulation(monkeypatch, machine, **options), 0.0
-    simulation.enter(phase)
-    batch = len(phase.seeds)
+def run(profile, situation, width=15, **options):
+    replay = Replay(profile, Options(timeout_ms=NO_DEADLINE, **options), width)
+    replay.enter(situation)
     for _ in range(200):
-        tokens = simulation.step()
-        plain += tokens / batch * simulation.plain_seconds(batch) * simulation.drift
-    return simulation, plain / simulation.now
+        replay.step()
+    return replay
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("machine", [GPU, CPU], ids=["GPU", "CPU"])
-def test_the_estimate_is_near_the_true_speedup(monkeypatch, machine, batch):
-    simulation, truth = run(monkeypatch, machine, Phase(tuple(range(batch))))
-    stats = simulation.proposer.stats()
+@pytest.mark.parametrize("profile", [GPU, CPU], ids=["GPU", "CPU"])
+def test_the_estimate_is_near_the_true_speedup(profile, batch):
+    replay = run(profile, ONE._replace(batch=batch))
+    truth = replay.tokens / batch * profile.step(batch) / replay.seconds
+    stats = replay.proposer.stats()
     assert signs(stats)["estimated_speedup"] == pytest.approx(truth, rel=0.15)
     assert stats["estimated_speedup"] == pytest.approx(truth, rel=0.15)
 
 
+def test_the_estimate_follows_steps_with_prompts():
+    replay = run(GPU, ONE._replace(prompt_rows=8))
+    truth = replay.tokens * GPU.step(9) / replay.now
+    assert replay.proposer.stats()["estimated_speedup"] == pytest.approx(
+        truth, rel=0.15
+    )
+    assert replay.proposer.stats()["steps"] == 0
+
+
 @pytest.mark.parametrize(
-    ("machine", "phase", "options", "said"),
+    ("profile", "situation", "options", "said"),
     [
-        (GPU, Phase((0,), drafter=0.3), {}, None),
-        (GPU, Phase((0,), dead=True), {}, "not paying: the drafter is down"),
-        (CPU, Phase((HOPELESS,)), {}, "not paying: the target rejects"),
-        (CPU, BURST, {}, "not paying: verifying more rows costs"),
-        (CPU._replace(trims=False), BURST, {}, "not paying: drafts did not repay"),
-        (GPU, Phase((0,), drafter=30), {"fallback": "wait"}, "not paying: .* waiting"),
-        (
-            GPU,
-            Phase((0,), drafter=3),
-            {"fallback": "wait", "width": 7},
-            "hits are late",
-        ),
+        (GPU, ONE._replace(pass_slowdown=0.3), {}, None),
+        (GPU, DEAD, {"staged": False}, "not paying: the drafter is down"),
+        (CPU, ONE._replace(useless=1), {"staged": False}, "paying: the target rejects"),
+        (CPU, BURST, {"width": 1} | WAIT, "not paying: verifying more rows costs"),
+        (CPU._replace(is_gpu=True), BURST, {}, "not paying: drafts did not repay"),
+        (GPU, ONE._replace(pass_slowdown=30), WAIT, "not paying: .* waiting"),
+        (GPU, ONE._replace(pass_slowdown=2), {"width": 7} | WAIT, "hits are late"),
     ],
 )
-def test_the_advice_names_the_cause(monkeypatch, machine, phase, options, said):
-    simulation, _ = run(monkeypatch, machine, phase, **options)
-    advice = advise(signs(Counter(simulation.proposer.stats())))
+def test_the_advice_names_the_cause(profile, situation, options, said):
+    stats = run(profile, situation, **options).proposer.stats()
+    advice = advise(signs(Counter(stats)))
     assert re.search(said, advice) if said else advice is None, advice
 
 
 def test_the_log_gives_its_advice_once(monkeypatch):
     monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "1e-9")
-    simulation, said = Simulation(monkeypatch, GPU), []
+    replay, said = Replay(GPU, Options(staged=False)), []
     monkeypatch.setattr(log.logger, "warning", lambda _, text: said.append(text))
-    simulation.enter(Phase((0,), dead=True))
+    replay.enter(DEAD)
     periodic = log.PeriodicLog()
     for _ in range(400):
-        simulation.step()
-        periodic.maybe_write(simulation.proposer.stats)
+        replay.step()
+        periodic.maybe_write(replay.proposer.stats)
     assert len(said) == 1 and "the drafter is down" in said[0]

@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 from support.guests import shared_load
 from support.made_up import model_for, text
-from vllm_ssd.tree.grower import Grower
-from vllm_ssd.tree.keys import FIRST_KEY
-from vllm_ssd.tree.priorities import Aim
 
 from vllm_ssd.fleet.drafter import SharedDrafter
 from vllm_ssd.link.messages import (
@@ -23,6 +20,9 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
+from vllm_ssd.tree.grower import Grower
+from vllm_ssd.tree.keys import FIRST_KEY
+from vllm_ssd.tree.priorities import Aim
 
 WAITING = Aim(32, 0.0, K, overlaps=True)
 AHEAD = WAITING._replace(served=np.uint64(FIRST_KEY).tobytes())

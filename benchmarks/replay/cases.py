@@ -125,5 +125,7 @@ def cases(profile: Profile) -> dict[str, Case]:
         "passes turn slow": Case(one, slow, PROBED),
         "passes turn quick": Case(slow, one, PROBED),
         "the machine recovers": Case(slow._replace(step_slowdown=3), one, PROBED),
-        "a prompt in every step": Case(busy._replace(batch=64), busy, lead_in=8000, is_afresh=True),
+        "a prompt in every step": Case(
+            busy._replace(batch=64), busy, lead_in=8000, is_afresh=True
+        ),
     }

@@ -24,7 +24,13 @@ class Run(NamedTuple):
         return float((last - first) / (end - start))
 
 
-def play(profile: Profile, case: Case, replay: Replay | None = None, lead_in: int = 0, until: int = 0) -> Run:
+def play(
+    profile: Profile,
+    case: Case,
+    replay: Replay | None = None,
+    lead_in: int = 0,
+    until: int = 0,
+) -> Run:
     options = Options(overlap=case.overlap, timeout_ms=NO_DEADLINE)  # type: ignore[arg-type]
     replay = replay or Replay(profile, options)
     replay.enter(case.before)

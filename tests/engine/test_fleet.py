@@ -19,7 +19,6 @@ from support.engines import Engine, RemoteError, ssd, wait_for
 from support.fuzz import spoilt
 from support.models import VOCAB, random_prompts
 from support.server import free_port
-from vllm_ssd.tree.priorities import Aim
 
 import vllm_ssd
 from vllm_ssd.fleet.address import key_for
@@ -40,6 +39,7 @@ from vllm_ssd.link.messages import (
     Scope,
     Step,
 )
+from vllm_ssd.tree.priorities import Aim
 
 pytestmark = pytest.mark.slow
 
@@ -161,7 +161,7 @@ def traits_with(llm, draft):
     from vllm_ssd.fleet.traits import traits_of
 
     config = EngineArgs(draft, speculative_config=ssd(draft)).create_engine_config()
-    return traits_of(config, Options())
+    return traits_of(config)
 
 
 def greet(channel, traits=None):

@@ -38,7 +38,26 @@ class Setting(NamedTuple):
     drafter_knee: float
 
 
+class Prices(NamedTuple):
+    """One step's, which are fixed before any draft is looked at."""
+
+    width: int
+    rate: float  # The batch's tokens a second.
+    rows: np.ndarray  # [1 + batch * width], of so many draft rows in all
+    row: float  # The least that a row costs. It is 0 if rows are not trimmed.
+    node: float  # Of one more node in a pass that is waited for.
+    budget: int  # The nodes of each request that a pass has time for.
+    acceptance: np.ndarray  # [batch]
+
+
 class Rule:
+    """In each step the proposer calls `begin`, `budgets`, `waits_for` until that gives
+    nothing, `rows`, and `width`."""
+
+    _prices: Prices
+    _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
+    _by_row: tuple[np.ndarray, np.ndarray]  # The arrays of this step's `Round`.
+
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.step = Curve(setting.target_knee, seconds=1.0)
@@ -72,88 +91,88 @@ class Rule:
 
     def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
         """What it took to make the drafts that `rows` last saw."""
-        chooser, seen = self._chooser, Round(*self._by_row, wait_seconds, other_seconds)
-        if chooser.probe.direction > 0:
+        seen = Round(*self._by_row, wait_seconds, other_seconds)
+        if self._is_probing:
             # A trial takes longer than the setting would, and the probe pays for that.
-            seen = chooser.usual(seen)
-            waits, other = wait_seconds - seen.wait_seconds, other_seconds - seen.other_seconds
-            lost = waits + other + self._forced_seconds
-            chooser.probe.charge(lost / self.step(self._batch))
-            if self._is_catching_up:
-                return
-        chooser.observe(self._now, seen)
+            seen = self._chooser.usual(seen)
+            usual_seconds = seen.wait_seconds + seen.other_seconds
+            self._charge_the_probe(wait_seconds + other_seconds - usual_seconds)
+        if not (self._is_probing and self._is_catching_up):
+            self._chooser.observe(self._now, seen)
 
     # Within a step.
 
     def begin(self, slots: list[int], width: int) -> None:
-        """Fix this step's prices, before any draft is looked at."""
         batch = self._batch = len(slots)
-        self._width = width
-        self._accepts = np.array([self.acceptance[slot] for slot in slots])
         speeds = self._chooser.speeds(batch, self.step)
-        self._rate = max(speeds[0], speeds[min(width, self._chooser.width)])
-        # [1 + rows]: the price of so many draft rows in all.
-        self._prices = self._rate * self.step(batch + np.arange(batch * width + 1))
-        self._prices -= self._prices[0]
-        self._row_price = 0.0  # Where rows are not trimmed, all of them are paid for.
-        if self.setting.trims and width:
-            self._row_price = (self._prices[1:] / np.arange(1, batch * width + 1)).min()
+        rate = max(speeds[0], speeds[min(width, self._chooser.width)])
+        seconds = self.step(batch + np.arange(1 + batch * width))
+        rows = rate * (seconds - seconds[0])
+        row = _cheapest_row(rows) if self.setting.trims else 0.0
         passes = self._pass(batch * np.arange(1, self.setting.budget + 2))
-        self._budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
-        row_seconds = (passes[self._budget] - passes[0]) / max(1, batch * self._budget)
-        self._node_price = self._rate * row_seconds
+        budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
+        node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
+        acceptance = np.array([self.acceptance[slot] for slot in slots])
+        self._prices = Prices(width, rate, rows, row, node, budget, acceptance)
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
         """For each request, the nodes that a pass may read. It is 0, and the drafter
-        rests, unless a chain of drafts would repay its passes, rows and backlog."""
-        setting, batch = self.setting, self._batch
-        pass_price = self._rate * self._wait_seconds(batch) / batch
-        if setting.overlaps:
-            pass_price *= setting.share
-        chains = self._accepts[:, None] ** np.arange(1, self._width + 1)
-        gains = (chains - self._row_price - pass_price).clip(0).sum(axis=1)
-        reading = setting.share * self._rate * self._pass(backlogs) * (backlogs > 0)
-        pays = is_able & (gains > reading / _HORIZON)
+        rests, unless a chain of drafts would repay its passes, rows and backlog.
+
+        `is_able` marks the requests that the drafter could draft for. `backlogs` are 0
+        where they are short.
+        """
+        prices, share, batch = self._prices, self.setting.share, self._batch
+        price = prices.row + prices.rate * self._wait_seconds(batch) / batch
+        if self.setting.overlaps and not share:
+            price = 0.0  # These drafts cost the target nothing unless it uses them.
+        chains = prices.acceptance[:, None] ** np.arange(1, prices.width + 1)
+        gains = (chains - price).clip(0).sum(axis=1)
+        reading = share * prices.rate * self._pass(backlogs) * (backlogs > 0)
         self._on_trial = np.zeros(batch, dtype=bool)
-        if self._chooser.probe.direction > 0:
-            self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = is_able.any()
-        pays |= self._on_trial
-        self._is_catching_up = 2 * np.count_nonzero(backlogs[pays]) > pays.sum()
-        return self._budget * pays
+        if self._is_probing:
+            self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
+        drafts = is_able & (self._on_trial | (gains > reading / _HORIZON))
+        self._is_catching_up = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
+        return prices.budget * drafts
 
     def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
         """The requests that one more pass should serve before the target goes on."""
+        if not (drafts.can_grow & may_wait).any():
+            return np.zeros(0, dtype=np.int64)
         # Reading a node gives it a child, which displaces its match or the last row.
-        matched, least = drafts.matched(), self._least_to_join(drafts)
-        child = matched + (drafts.open_chances - matched) * self._accepts[:, None]
-        gains = child - np.maximum(matched, least[:, None])
-        pays = (gains > self._node_price) & may_wait[:, None]
-        if gains[pays].sum() <= self._rate * self._wait_seconds(pays.sum()):
-            return np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
-        return np.flatnonzero(pays.any(axis=1))
+        prices, matched = self._prices, drafts.matched()
+        child = matched + (drafts.open_chances - matched) * prices.acceptance[:, None]
+        gains = child - np.maximum(matched, self._least_to_join(drafts)[:, None])
+        pays = (gains > prices.node) & may_wait[:, None]
+        if gains[pays].sum() > prices.rate * self._wait_seconds(pays.sum()):
+            return np.flatnonzero(pays.any(axis=1))
+        return np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
 
     def least_chances(self, drafts: Drafts | None = None) -> np.ndarray:
         """The least chance of a node that is worth reading for these drafts. Without
         them it is for the next ones, and is a chance given their outcome."""
-        # A draft's chances add up to a few tokens, so its last has about this one.
-        last = _READ_MARGIN / (1 + self._width)
+        prices = self._prices
         if drafts:
-            last = np.maximum(self._least_to_join(drafts), self._node_price)
-        least = _READ_MARGIN * np.maximum(last, self._row_price)
-        return least / np.maximum(self._accepts, least + np.finfo(float).eps)
+            last = np.maximum(self._least_to_join(drafts), prices.node)
+        else:  # Those drafts are unknown, so their last row is taken to be a weak one.
+            last = np.array(_READ_MARGIN / (1 + prices.width))
+        least = _READ_MARGIN * np.maximum(last, prices.row)
+        return least / np.maximum(prices.acceptance, least + np.finfo(float).eps)
 
     def rows(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
-        counts = self._rows_that_pay(drafts)
-        is_served = np.arange(self._width) < counts[:, None]
-        is_paid = is_served | (not self.setting.trims)
-        self._by_row = (drafts.chances * is_served).mean(axis=0), is_paid.mean(axis=0)
-        self._forced_seconds = 0.0
-        if self.setting.trims and self._chooser.probe.direction > 0:
-            more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
-            price = self._prices[more.sum()] - self._prices[counts.sum()]
-            counts, self._forced_seconds = more, price / self._rate
-        return counts
+        prices, counts = self._prices, self._rows_that_pay(drafts)
+        is_served = np.arange(prices.width) < counts[:, None]
+        is_computed = is_served | (not self.setting.trims)
+        tokens = drafts.chances * is_served
+        self._by_row = tokens.mean(axis=0), is_computed.mean(axis=0)
+        if not (self._is_probing and self.setting.trims):
+            return counts
+        more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
+        price = prices.rows[more.sum()] - prices.rows[counts.sum()]
+        self._charge_the_probe(price / prices.rate)
+        return more
 
     # Between steps.
 
@@ -167,30 +186,41 @@ class Rule:
 
     @property
     def _chooser(self) -> WidthChooser:
-        power, setting = self._batch.bit_length(), self.setting
+        power, most = self._batch.bit_length(), self.setting.width
         if power not in self._choosers:
-            self._choosers[power] = WidthChooser(
-                setting.width, setting.trims, self._now
-            )
+            self._choosers[power] = WidthChooser(most, self.setting.trims, self._now)
         return self._choosers[power]
 
-    def _least_to_join(self, drafts: Drafts) -> np.ndarray:
-        """The chance with which a new node would displace a row, or repay its own."""
-        prices = self._prices[self._rows_that_pay(drafts).sum() :]
-        if not self.setting.trims or len(prices) < 2:
-            return drafts.last
-        each = (prices[1:] - prices[0]) / np.arange(1, len(prices))
-        return np.maximum(drafts.last, each.min())
+    @property
+    def _is_probing(self) -> bool:
+        """Whether this step drafts more than pays, to measure what that gives."""
+        return self._chooser.probe.direction > 0
+
+    def _charge_the_probe(self, seconds: float) -> None:
+        self._chooser.probe.charge(seconds / self.step(self._batch))
 
     def _wait_seconds(self, rows: int) -> float:
         return self._pass(rows) + self._round_trip.mean
 
+    def _least_to_join(self, drafts: Drafts) -> np.ndarray:
+        """The chance with which a new node would displace a row, or repay its own."""
+        if not self.setting.trims:
+            return drafts.last
+        further = self._prices.rows[self._rows_that_pay(drafts).sum() :]
+        return np.maximum(drafts.last, _cheapest_row(further))
+
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
         """The whole batch's likeliest rows, as many as gain most over their price."""
-        chances = drafts.chances
-        if not self.setting.trims:
+        chances, prices = drafts.chances, self._prices
+        if not (self.setting.trims and prices.width):
             return (chances > 0).sum(axis=1)
         order = (-chances).argsort(axis=None, kind="stable")[: (chances > 0).sum()]
         tokens = np.append(0.0, chances.take(order).cumsum())
-        count = (tokens - self._prices[: len(tokens)]).argmax()
-        return np.bincount(order[:count] // max(1, self._width), minlength=len(chances))
+        count = (tokens - prices.rows[: len(tokens)]).argmax()
+        return np.bincount(order[:count] // prices.width, minlength=len(chances))
+
+
+def _cheapest_row(prices: np.ndarray) -> float:
+    """The least price for each of any number of rows after the first of these."""
+    each = (prices[1:] - prices[0]) / np.arange(1, len(prices))
+    return float(each.min()) if len(each) else 0.0

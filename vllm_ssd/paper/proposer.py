@@ -15,7 +15,7 @@ class RatioRule(Rule):
     a row is chosen by its parent's chance."""
 
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
-        pays = (drafts.chances > 0) & (drafts.parent_chances > self._row_price)
+        pays = (drafts.chances > 0) & (drafts.parent_chances > self._prices.row)
         return pays.sum(axis=1)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from vllm_ssd.control.ema import EMA
 from vllm_ssd.control.rule import Rule
 from vllm_ssd.link.client import Drafters
+from vllm_ssd.link.messages import Read
 from vllm_ssd.link.request import Request
 from vllm_ssd.trace import Trace
 
@@ -109,17 +110,17 @@ class Meter:
     def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
         """Gives the step's seconds, and how many of them the drafter caused."""
         seconds, rule = self._clock() - self._launched_at, self._rule
-        is_busy, rows = not self._client.is_idle(), size.rows + size.prompt_rows
+        is_idle, rows = self._client.is_idle(), size.rows + size.prompt_rows
         busy = sum(one.seconds for one in self._take_passes())
-        lost = rule.setting.share * min(busy, seconds)
+        # On one device the two take turns, so the target keeps half of its speed.
+        lost = min(rule.setting.share * (busy if is_idle else seconds), seconds / 2)
         # With no request decoding, the engine may have been idle for a long time.
         if not (is_timed and size.decoding):
-            return rule.step(rows) + lost, lost
-        if not (rule.setting.share and (is_busy or lost) and not rule.setting.overlaps):
-            rule.observe_step(rows, seconds - lost)
+            return rule.step(rows), 0.0
+        rule.observe_step(rows, seconds - lost)
         return seconds, lost
 
-    def _take_passes(self) -> list[Any]:
+    def _take_passes(self) -> list[Read]:
         passes = self._client.passes.copy()
         self._client.passes.clear()
         for one in passes[-2:]:  # A GPU makes many, and each costs time here.

@@ -1,0 +1,84 @@
+"""Prints the tables of docs/replay.md."""
+
+import argparse
+import json
+import os
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from pathlib import Path
+
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+from benchmarks.replay.ablations import ABLATIONS, speed_without
+from benchmarks.replay.cases import PROFILES, cases
+from benchmarks.replay.fixed import best_fixed
+from benchmarks.replay.runs import play, recovery
+
+# Tokens a second, by profile and case: under the rule of 83f52b5, and under the best
+# fixed setting.
+_RELEASED, _FIXED = (
+    Path(__file__).with_name(f"{n}.json") for n in ("released", "fixed")
+)
+
+
+def _judge(profile_name: str, case_name: str) -> tuple[float, float | None]:
+    """The rule's speed and, if the case has a change, its recovery."""
+    profile = PROFILES[profile_name]
+    case = cases(profile)[case_name]
+    run, changes = play(profile, case), case.before is not case.after
+    return run.speed(*case.stretch), recovery(profile, case, run) if changes else None
+
+
+def _search(profile: str) -> dict[str, tuple[float, str]]:
+    found = {name: best_fixed(profile, name) for name in cases(PROFILES[profile])}
+    return {name: (round(speed, 3), str(best)) for name, (speed, best) in found.items()}
+
+
+def _row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|")
+
+
+def _cell(*ratios: float | None) -> str:
+    """Each is in bold if it misses its target."""
+    pairs = zip(ratios, (0.95, 0.97, 0.9), strict=True)
+    return " / ".join(
+        f"{ratio:.2f}" if ratio >= least else f"**{ratio:.3f}**"
+        for ratio, least in pairs
+        if ratio is not None
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--search", action="store_true", help="find the best fixed settings again"
+    )
+    names = list(cases(PROFILES["own GPU"]))
+    cells = list(product(PROFILES, names))
+    with ProcessPoolExecutor() as pool:
+        if parser.parse_args().search:
+            found = dict(zip(PROFILES, pool.map(_search, PROFILES), strict=True))
+            _FIXED.write_text(json.dumps(found, indent=1) + "\n")
+        judged = dict(
+            zip(cells, pool.map(_judge, *zip(*cells, strict=True)), strict=True)
+        )
+        ablated = list(pool.map(speed_without, ABLATIONS))
+    released, fixed = (json.loads(path.read_text()) for path in (_RELEASED, _FIXED))
+
+    _row("Case", *PROFILES)
+    print("|---" * (1 + len(PROFILES)) + "|")
+    for name in names:
+        row = []
+        for profile in PROFILES:
+            speed, recovered = judged[profile, name]
+            others = fixed[profile][name][0], released[profile][name]
+            row.append(_cell(*(speed / other for other in others), recovered))
+        _row(name, *row)
+    print("\n| Without | Profile | Case | Speed |\n|---|---|---|---|")
+    for (name, one), speed in zip(ABLATIONS.items(), ablated, strict=True):
+        whole, _ = judged[one.profile, one.case]
+        _row(name, one.profile, one.case, f"{speed / whole:.2f}")
+
+
+if __name__ == "__main__":
+    main()
