@@ -29,6 +29,7 @@ FLAGS = (
     *("--dtype=float32", "--enforce-eager", "--async-scheduling"),
     *("--max-model-len=512", "--max-num-seqs=16"),
 )
+LEAST_TOKENS = 24
 NEAR_TIE = 1e-3
 MAX_GROWTH = 0.05
 RESTART_SECONDS = 300
@@ -77,7 +78,8 @@ def make_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
     return [
         {
             "prompt": rng.choice(prompts)[: rng.choice([40, 150, 600])],
-            "max_tokens": rng.randint(1, args.max_tokens),
+            "max_tokens": rng.randint(LEAST_TOKENS, args.max_tokens),
+            "min_tokens": LEAST_TOKENS,
             "seed": seed,
             **rng.choice(SAMPLING),
         }
@@ -87,23 +89,23 @@ def make_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.set_defaults(max_tokens=24, model="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.set_defaults(max_tokens=48, model="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--faults", type=int, default=10)
-    # Under load, "auto" may leave the drafter with nothing to be killed in.
-    parser.add_argument("--fallback", default="wait")
-    parser.add_argument("--shape", choices=("tree", "chain"), default="tree")
+    parser.add_argument(
+        "--options", type=json.loads, default={}, help="speculator_options, as JSON"
+    )
     parser.add_argument("--log", type=Path, default=Path("soak.log"))
     args = parser.parse_args()
     requests, shared_before = make_requests(args), set(os.listdir("/dev/shm"))
-    options = {"fallback": args.fallback, "shape": args.shape}
-    spec = {"method": "ssd", "model": args.draft, "speculator_options": options}
+    spec = {"method": "ssd", "model": args.draft, "speculator_options": args.options}
     with serve(
         args.model, args.log, *FLAGS, "--speculative-config", json.dumps(spec)
     ) as server:
         answers, memory = soak(server, requests, args.faults)
         assert server.metric("ssd_restarts_total") == args.faults
-        assert bool(server.metric("ssd_side_tokens_total")) == (args.shape == "tree")
+        assert server.metric("ssd_drafter_passes_total") > 0
+        assert server.metric("ssd_accepted_tokens_total") > 0
     assert set(os.listdir("/dev/shm")) <= shared_before, (
         "Shared memory was left behind."
     )

@@ -9,10 +9,13 @@ from benchmarks.replay.cases import PROFILES, texts
 from benchmarks.replay.runs import NO_DEADLINE
 from vllm_ssd.advice import advise, signs
 from vllm_ssd.config.options import Options
+from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.sources.model import log
 
 GPU, CPU = PROFILES["own GPU"], PROFILES["dear rows"]
+# A batch that always drafts never times a plain step, so the curve's shape is a guess.
+STRAIGHT_GPU = GPU._replace(step=Curve({1: 0.02, 201: 0.04}))
 ONE = Situation(texts(0))
 BURST, DEAD = ONE._replace(batch=64), ONE._replace(drafter_is_dead=True)
 WAIT = {"fallback": "wait"}
@@ -27,7 +30,7 @@ def run(profile, situation, width=15, **options):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("profile", [GPU, CPU], ids=["GPU", "CPU"])
+@pytest.mark.parametrize("profile", [STRAIGHT_GPU, CPU], ids=["GPU", "CPU"])
 def test_the_estimate_is_near_the_true_speedup(profile, batch):
     replay = run(profile, ONE._replace(batch=batch))
     truth = replay.tokens / batch * profile.step(batch) / replay.seconds

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.guests import shared_load
+from support.guests import K, shared_load
 from support.made_up import model_for, text
 
 from vllm_ssd.fleet.drafter import SharedDrafter
@@ -24,7 +24,7 @@ from vllm_ssd.tree.grower import Grower
 from vllm_ssd.tree.keys import FIRST_KEY
 from vllm_ssd.tree.priorities import Aim
 
-WAITING = Aim(32, 0.0, K, overlaps=True)
+WAITING = Aim(32, 0.0, K, branches=True, overlaps=True)
 AHEAD = WAITING._replace(served=np.uint64(FIRST_KEY).tobytes())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import re
 from pathlib import Path
 
@@ -94,25 +95,37 @@ def test_each_draft_is_the_draft_models_own(engine, sampling):
 def test_drafting_overlaps_verification(engine):
     """Draft passes begin between the start and the end of a pass of the target.
 
-    That pass is held open until the drafter rests, so speed does not matter.
+    The drafter is stopped until that pass begins, and the pass is held open until the
+    drafter rests, so speed does not matter.
     """
 
     def record_passes(worker):
         lane, model = trace.Trace("model"), worker.model_runner.model
-        forward = model.forward
+        proposer = worker.model_runner.speculator.source.proposer
+        forward, serve, pid = (
+            model.forward,
+            proposer._serve,
+            proposer.stats()["drafter_pid"],
+        )
+
+        def stop_and_serve(*args):
+            os.kill(pid, signal.SIGSTOP)
+            serve(*args)
 
         def recorded(*args, **kwargs):
             with lane.span("forward"):
+                os.kill(pid, signal.SIGCONT)
                 output = forward(*args, **kwargs)
                 wait_for(worker.model_runner.speculator.source.is_idle, 60)
                 return output
 
-        model.forward = recorded
+        model.forward, proposer._serve = recorded, stop_and_serve
 
     engine.run(lambda llm: llm.collective_rpc(record_passes))
     engine.tokens(PROMPTS[:1], SAMPLING["greedy"])
     events = [(e["name"], e["ph"], e["pid"]) for e in trace.read(engine.trace)]
     drafter = engine.stats()["drafter_pid"]
+    os.kill(drafter, signal.SIGCONT)
     assert drafter != engine.pid
     symbols = {
         ("forward", "B", engine.pid): "(",
@@ -122,8 +135,7 @@ def test_drafting_overlaps_verification(engine):
     order = "".join(symbols.get(event, "") for event in events)
     verifications = [part.partition(")")[0] for part in order.split("(")[2:]]
     overlapped = sum("b" in inside for inside in verifications)
-    # On a shared core, a woken drafter may finish before the target's pass begins.
-    assert overlapped >= 2, order
+    assert overlapped > len(verifications) / 2, order
 
 
 def test_auto_splits_the_cores(engine, all_cores):

@@ -77,16 +77,18 @@ def signal_in_mid_request(llm, number):
     step(10)
     down = vllm_ssd.stats(llm)
     wait_for(lambda: vllm_ssd.stats(llm)["restarts"] > before["restarts"], 240)
+    step(4)  # Until the drafter has caught up, drafts come from matches in the text.
+    caught_up = vllm_ssd.stats(llm)
     while core.has_unfinished_requests():
         step(1)
-    return [tokens["0"], tokens["1"]], down, warnings
+    return [tokens["0"], tokens["1"]], down, caught_up, warnings
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     engine = engines[0]
     before = engine.stats()
-    tokens, down, warnings = engine.run(signal_in_mid_request, number)
+    tokens, down, caught_up, warnings = engine.run(signal_in_mid_request, number)
     after = engine.stats()
     assert tokens == expected
     assert down["misses_drafter_down"] - before["misses_drafter_down"] >= 14
@@ -94,11 +96,9 @@ def test_a_busy_drafter_fails_and_catches_up(engines, expected, number):
     assert timeouts == 1 if number == signal.SIGSTOP else timeouts <= 1
     assert len(warnings) == 1 and "drafter is down" in warnings[0]
     assert is_gone(before["drafter_pid"]) and not is_gone(after["drafter_pid"])
-    accepted = after["accepted_tokens"] - down["accepted_tokens"]
-    assert accepted > 100
-    # Until the drafter has caught up, drafts come from matches in the text.
-    drafted, side = (after[n] - down[n] for n in ("drafted_tokens", "side_tokens"))
-    assert accepted >= 0.8 * (drafted - side)
+    names = "accepted_tokens", "drafted_tokens", "side_tokens"
+    accepted, drafted, side = (after[name] - caught_up[name] for name in names)
+    assert accepted > 100 and accepted >= 0.98 * (drafted - side)
 
 
 @pytest.mark.long
