@@ -63,14 +63,18 @@ def main() -> None:
         for engine in engines * 2:  # The second time, both have loaded.
             ask(engine, [texts[-1][-8:]], 1, 16, 0.0)
         for load in loads:
-            size, turns = (1, 3 * args.each) if load == 1 else (load, 6 if load < 8 else 4)
+            size, turns = (
+                (1, 3 * args.each) if load == 1 else (load, 6 if load < 8 else 4)
+            )
             totals = [Counter[str]() for _ in engines]
             for turn in range(turns):
                 batch = texts[turn * size :][:size]
                 for index in (turn % 2, 1 - turn % 2):
                     grown = ask(engines[index], batch, load, args.max_tokens, 0.0)
                     totals[index].update(grown)
-            ours, theirs = (one["decode_tokens"] / one["decode_seconds"] for one in totals)
+            ours, theirs = (
+                one["decode_tokens"] / one["decode_seconds"] for one in totals
+            )
             whole = totals[1]["seconds"] / totals[0]["seconds"]
             print(
                 f"{hardware}, {load} at once: {ours:.1f} tok/s against {theirs:.1f}, "

@@ -151,9 +151,17 @@ def test_an_answer_is_recalled_within_its_salt_until_a_reset(engine):
             engine.tokens(salted(random_prompts(20, seed=9), salt), {"max_tokens": 120})
         return grown["drafter_passes"]
 
+    def overlap(llm, overlaps):
+        rule = proposer_of(llm).rule
+        rule.setting = rule.setting._replace(overlaps=overlaps)
+
+    engine.tokens(PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
+    engine.run(overlap, False)  # Or the drafter would spend its spare time on passes.
     first, again, other = passes("ours"), passes("ours"), passes("theirs")
     engine.run(lambda llm: llm.reset_prefix_cache())
-    assert again < first / 2 and min(other, passes("ours")) > 0.9 * first
+    after_a_reset = passes("ours")
+    engine.run(overlap, True)
+    assert again < first / 2 and min(other, after_a_reset) > 0.9 * first
 
 
 def beside_idle_sessions(llm):

@@ -116,6 +116,7 @@ def lines_logged(llm):
         patch.setattr(log, "_write_figures", lambda *figures: lines.append(figures))
         speculator = speculator_of(llm)
         speculator._has_served, speculator.source._log = False, None
+        llm.llm_engine.engine_core.engine_core.step_fn()  # It frees finished requests.
         warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
         in_warm_up = len(lines)
         llm.reset_prefix_cache()  # Its blocks have been overwritten.

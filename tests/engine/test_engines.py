@@ -153,7 +153,7 @@ def test_stock_speculation_still_works_after_ssd_in_the_process(tiny, plain_llam
         from vllm.v1.worker.gpu import model_runner
 
         from vllm_ssd.compat.sampler import choose_verifier_with
-        from vllm_ssd.verify.verifier import verifier_class
+        from vllm_ssd.worker.parts import verifier_class
 
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         choose_verifier_with(verifier_class)

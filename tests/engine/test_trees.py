@@ -247,7 +247,7 @@ def start_again(llm, fault):
         case "rounding" | "experts" | "one row":
             Rehearsal._run = disturbed
     worker = worker_of(llm)
-    with worker.around_warm_up():
+    with worker.model_runner.speculator.around_warm_up(worker):
         pass
     trees.tree_attention, trees.keep_paths, Rehearsal._run = attention, keep, run
     llm.reset_prefix_cache()
@@ -286,6 +286,7 @@ def start_with(llm, feature):
     layer = next(iter(config.compilation_config.static_forward_context.values()))
     listen(llm)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.speculative_config, "ssd_options", Options())
         if feature == "processors":
             new = type("New", (), {"__module__": "vllm.models.new"})
             patch.setattr(runner.sampler, "logits_processors", [new()])
@@ -293,7 +294,7 @@ def start_with(llm, feature):
             patch.setattr(layer.impl, "chunk_lookback", 1, raising=False)
         else:
             patch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
-        with (shape := Shape(config, Options())).checked(worker, runner.req_states):
+        with (shape := Shape(config)).checked(worker, runner.req_states):
             assert shape.trees is None
     return heard(llm)
 
@@ -310,7 +311,7 @@ def with_graphs(llm, is_broken):
     runner, shape = worker.model_runner, worker.model_runner.speculator._shape
     capture = stand_in_graphs.for_target(runner, rows=8, requests=[1, 4])
     runner.capture_model = lambda: captures.append(bool(shape.trees)) or capture()
-    with worker.around_warm_up():
+    with worker.model_runner.speculator.around_warm_up(worker):
         runner.capture_model()
         if is_broken:  # The graphs go on reading the buffer that they were given.
             shape.trees._own_slots = shape.trees._own_slots.clone()
