@@ -29,10 +29,10 @@ from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
 from vllm_ssd.link.request import Request
+from vllm_ssd.measure.replay import accepted_rows
 from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.trace import Trace
-from vllm_ssd.tree.drafts import accepted_rows
 from vllm_ssd.tree.matches import Matches
 
 _K, _ROUNDS = 15, 25

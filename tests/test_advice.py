@@ -52,6 +52,7 @@ def test_the_estimate_follows_steps_with_prompts():
     ("profile", "situation", "options", "said"),
     [
         (GPU, ONE._replace(pass_slowdown=0.3), {}, None),
+        (PROFILES["shared GPU"], ONE, {}, None),
         (GPU, DEAD, {"staged": False}, "not paying: the drafter is down"),
         (CPU, ONE._replace(useless=1), {"staged": False}, "paying: the target rejects"),
         (CPU, BURST, {"width": 1} | WAIT, "not paying: verifying more rows costs"),

@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from vllm_ssd.tree.drafts import Drafts, Node, TreeCopy, accepted_rows, text_to_match
+from vllm_ssd.measure.replay import accepted_rows
+from vllm_ssd.tree.drafts import Drafts, Node, TreeCopy, text_to_match
 from vllm_ssd.tree.keys import FIRST_KEY, key_after
 from vllm_ssd.tree.matches import Found
 from vllm_ssd.verify.shapes import DEPTH, PARENT, PATH, shapes_of

@@ -13,6 +13,7 @@ from vllm_ssd import control
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.probe import Probe
+from vllm_ssd.control.width import Round, WidthChooser
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.tree import chances, drafts, forest, keys, matches, priorities
 from vllm_ssd.tree.grower import rehearse
@@ -135,6 +136,31 @@ def test_a_slow_link_is_seldom_waited_for():
         return count
 
     assert 4 * waits(0.4) < waits(0.0)
+
+
+def test_a_long_prompt_on_shared_hardware_does_not_end_drafting():
+    padded = [text._replace(tokens=[*range(2000), *text.tokens]) for text in texts(0)]
+    replay = started(DEAR_ROWS, Situation(padded))
+    widths = [run(replay, 1) and replay.proposer.stats()["width"] for _ in range(80)]
+    assert all(widths) and replay.client.counters.accepted_tokens > 60
+
+
+def test_a_drafter_that_misses_its_deadline_is_no_longer_waited_for():
+    replay = Replay(OWN_GPU, Options(timeout_ms=10))
+    replay.enter(ONE._replace(pass_slowdown=20))
+    assert run(replay, 250)["timeouts"] < 15
+
+
+@pytest.mark.parametrize("gap", [5000, 10**6])
+def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
+    chooser, step = WidthChooser(3, False, 0), Curve(100, 0.02)
+    nothing, some = np.zeros(3), np.array([0.8, 0.5, 0.3])
+    chooser.observe(gap, Round(nothing[:1], np.ones(1), 0.003, 0.0))
+    for now in range(gap, gap + 20):
+        chooser.observe(now, Round(some, np.ones(3), 0.003, 0.0))
+    assert chooser.speeds(1, step)[3] == pytest.approx(
+        2.6 / (step(4) + 0.003), rel=0.05
+    )
 
 
 def test_stalled_passes_do_not_end_drafting():

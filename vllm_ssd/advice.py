@@ -23,6 +23,7 @@ def signs(grown: Mapping[str, float]) -> dict[str, float | None]:
         "behind_share": ratio("misses_not_followed", "lookups"),
         "hit_rate": ratio("hits", "lookups"),
         "late_share": ratio("late", "hits"),
+        "awaited_share": ratio("wait_seconds", "drafter_round_seconds"),
         "accepted_per_draft": ratio("accepted_tokens", "drafts"),
     }
 
@@ -33,7 +34,10 @@ def advise(found: Signs) -> str | None:
         return None
     if (found.get("estimated_speedup") or _PAYS) < _PAYS:
         return f"SSD is not paying: {_why_not(found)}"
-    if (found.get("late_share") or 0) > 0.5 and (found.get("hit_rate") or 0) > 0.1:
+    # A drafter that is waited for nearly all the time is not trying to work ahead.
+    overlaps = (found.get("awaited_share") or 0) < 0.7
+    has_hits = (found.get("hit_rate") or 0) > 0.1
+    if overlaps and has_hits and (found.get("late_share") or 0) > 0.5:
         return (
             "Most of SSD's hits are late: too few draft passes fit in a verification. "
             "Use a smaller draft, or give it faster hardware with 'draft_device'."

@@ -19,7 +19,7 @@ class Trace:
     """One lane of the timeline."""
 
     def __init__(self, lane: str) -> None:
-        self._lane = lane
+        self._lane, self._open = lane, set[str]()
         self._path = os.environ.get(SWITCH)
         if self._path:
             with open(self._path, "a") as file:
@@ -28,10 +28,13 @@ class Trace:
         self._write("M", "process_name", {"name": lane})
 
     def begin(self, name: str, **args: Any) -> None:
+        self._open.add(name)
         self._write("B", name, args)
 
     def end(self, name: str) -> None:
-        self._write("E", name, {})
+        if name in self._open:
+            self._open.remove(name)
+            self._write("E", name, {})
 
     def mark(self, name: str, **args: Any) -> None:
         self._write("i", name, args)

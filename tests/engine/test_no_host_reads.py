@@ -66,7 +66,7 @@ def watched_steps(llm):
             return prepare(*args)
 
     generate(llm, PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
-    source.proposer.rule.width = lambda batch: 0 if 4 < len(steps) < 30 else 4
+    source.proposer.rule.end_step = lambda batch: 0 if 4 < len(steps) < 30 else 4
     source._verified, speculator.propose = verified_and_counted, watched_propose
     Target(llm.llm_engine.model_executor.driver_worker).hook_attention(watched_prepare)
     trees.coupled_accept = on_the_host(trees.coupled_accept)

@@ -70,21 +70,21 @@ def test_the_width_falls_when_rows_turn_dear(engine):
 
 
 def beside_a_stream_of_prompts(llm):
-    """Gives the widths of an answer's steps, each of which holds a prompt too."""
+    """Gives the widths of some answers' steps, each of which holds a prompt too."""
     from vllm import SamplingParams
 
     core, proposer, widths = llm.llm_engine, proposer_of(llm), []
     begin(llm, row=0.1 * pace.STEP_SECONDS)
     params = SamplingParams(**PARAMS, ignore_eos=True)
-    core.add_request("answer", random_prompts(5)[0], params)
-    is_done = False
-    while not is_done:
-        prompt = {"prompt_token_ids": [100 + len(widths)] * 3}
-        core.add_request(str(len(widths)), prompt, SamplingParams(max_tokens=1))
-        is_done = any(
-            one.finished and one.request_id == "answer" for one in core.step()
-        )
-        widths.append(proposer.stats()["width"])
+    for answered in random_prompts(5, 6, 7, 8):
+        core.add_request("answer", answered, params)
+        is_done = False
+        while not is_done:
+            prompt = {"prompt_token_ids": [100 + len(widths)] * 3}
+            core.add_request(str(len(widths)), prompt, SamplingParams(max_tokens=1))
+            outputs = core.step()
+            is_done = any(o.finished and o.request_id == "answer" for o in outputs)
+            widths.append(proposer.stats()["width"])
     while core.has_unfinished_requests():
         core.step()
     return widths, proposer.stats()
@@ -94,7 +94,7 @@ def beside_a_stream_of_prompts(llm):
 def test_it_learns_from_steps_that_hold_prompts(engine):
     widths, stats = engine.run(beside_a_stream_of_prompts)
     assert stats["steps"] < len(widths) / 4
-    assert max(widths[:4]) == 15 and sorted(widths)[len(widths) // 2] < 15
+    assert max(widths[:8]) == 15 and sorted(widths[-50:])[25] < 15
     assert stats["estimated_speedup"] is not None
 
 

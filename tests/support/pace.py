@@ -73,8 +73,8 @@ def _tell_the_rule():
     overlaps = Options.overlaps
 
     def start_as_on_a_gpu(self, setting):
-        start(self, setting._replace(share=share, target_knee=flat))
-        self.step.observe(1, STEP_SECONDS)
+        start(self, setting._replace(contention=share, target_knee=flat))
+        self.step_seconds.observe(1, STEP_SECONDS)
         self.waited = 0.0
 
     def observe_the_known_step(self, rows, seconds):

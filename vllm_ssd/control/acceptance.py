@@ -16,10 +16,8 @@ class Acceptance:
     """
 
     def __init__(self) -> None:
-        self._engine, self._requests = (
-            EMA(FIRST_GUESS, _ENGINE_MEMORY),
-            dict[int, EMA](),
-        )
+        self._engine = EMA(FIRST_GUESS, _ENGINE_MEMORY)
+        self._requests: dict[int, EMA] = {}  # By slot.
 
     def __getitem__(self, slot: int) -> float:
         if not (own := self._requests.get(slot)):

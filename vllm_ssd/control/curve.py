@@ -60,6 +60,7 @@ class Curve:
         if covariance is None:
             # The whole error goes to the scale, which is then known at these rows.
             self._logs += error
+            # The doubt is that of a random walk in log2(rows), pinned at these rows.
             apart = _NEARNESS - (_NEARNESS @ weights)[:, None] - _NEARNESS @ weights
             apart += weights @ _NEARNESS @ weights
             self._covariance = _SHAPE_DOUBT**2 * apart + _NOISE**2

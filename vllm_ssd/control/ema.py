@@ -1,8 +1,15 @@
-"""An exponential moving average, of numbers or of arrays."""
+"""An exponential moving average, of numbers or of arrays.
+
+It is the ratio of two sums that fade alike: the totals, and their counts. So seconds
+over tokens is one too, with the tokens as the count.
+"""
 
 from typing import Any
 
 import numpy as np
+
+# No weight fades below this, or dividing by it would leave only rounding errors.
+TINY = float(np.finfo(np.float32).eps)
 
 
 class EMA:
@@ -18,9 +25,9 @@ class EMA:
 
     def fade(self, count: float = 1.0) -> None:
         """The mean stays, but the next observations will count for more."""
-        self.weight = self.weight * self._keep**count
+        self.weight = np.maximum(self.weight * self._keep**count, TINY)
 
     def add(self, total: Any, count: Any = 1.0) -> None:
         self.weight = self.weight + count
         error = total - self.mean * count
-        self.mean = self.mean + error / np.maximum(self.weight, np.finfo(float).tiny)
+        self.mean = self.mean + error / self.weight

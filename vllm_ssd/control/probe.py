@@ -1,6 +1,6 @@
 """When to try a setting that is not in use, since nothing else would measure it."""
 
-# In steps. The longest interval bounds how long a change can go unnoticed.
+# In steps. Unless probes are expensive, a change is found within the longest.
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 256
 # Each way. Of four steps at width 0 two can be timed, and the curve needs two.
 _STEPS = 4

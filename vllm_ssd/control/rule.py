@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     budget: int  # The most nodes that a pass reads for a request.
     trims: bool  # Each request has as many rows as it is served, so none is filler.
     overlaps: bool  # The drafter reads nodes during a verification.
-    share: float  # Of a pass's time, what a verification beside it loses.
+    contention: float  # Of a pass's time, what a verification beside it loses.
     # The rows at which a step or a pass is first thought twice as long as with one.
     target_knee: float
     drafter_knee: float
@@ -43,24 +43,25 @@ class Prices(NamedTuple):
 
     width: int
     rate: float  # The batch's tokens a second.
-    rows: np.ndarray  # [1 + batch * width], of so many draft rows in all
-    row: float  # The least that a row costs. It is 0 if rows are not trimmed.
-    node: float  # Of one more node in a pass that is waited for.
+    of_rows: np.ndarray  # [1 + batch * width], for so many draft rows in all
+    of_a_row: float  # The least that a row costs. It is 0 if rows are not trimmed.
+    of_a_node: float  # In a pass that is waited for.
     budget: int  # The nodes of each request that a pass has time for.
     acceptance: np.ndarray  # [batch]
 
 
 class Rule:
-    """In each step the proposer calls `begin`, `budgets`, `waits_for` until that gives
-    nothing, `rows`, and `width`."""
+    """In a step that drafts, the proposer calls `begin` and `budgets`, `waits_for` until
+    that gives nothing, then `row_counts` and `observe_round`. Every step ends with
+    `end_step`."""
 
     _prices: Prices
     _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
-    _by_row: tuple[np.ndarray, np.ndarray]  # The arrays of this step's `Round`.
+    _by_row: tuple[np.ndarray, np.ndarray]  # From `row_counts`, for `observe_round`.
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.step = Curve(setting.target_knee, seconds=1.0)
+        self.step_seconds = Curve(setting.target_knee, seconds=1.0)
         self._now, self._batch = 0, 1  # Time is counted in steps here.
         self.drafter_changed()
 
@@ -68,48 +69,52 @@ class Rule:
         """It has gone, is back, or has new weights. Only the target's costs hold."""
         self.acceptance = Acceptance()
         # Until a pass has been timed it is taken to be free, so that one is made.
-        self._pass = Curve(self.setting.drafter_knee, np.finfo(float).eps)
+        self._pass_seconds = Curve(self.setting.drafter_knee, np.finfo(float).eps)
         self._round_trip = EMA(0.0, MEMORY)
         self._choosers: dict[int, WidthChooser] = {}  # By the batch's power of two.
-        self._is_catching_up = False
+        # The rounds in a row in which most requests that draft had a long backlog.
+        self._catching_up = 0
+        self._is_forced = False  # This round drafts for a request only to try it.
 
     # What is measured.
 
     def observe_step(self, rows: int, seconds: float) -> None:
-        if self.step.observe(rows, seconds):
+        if self.step_seconds.observe(rows, seconds):
             self._chooser.probe.hasten()
 
     def observe_pass(self, rows: int, seconds: float) -> None:
-        if self._pass.observe(rows, seconds):
+        if self._pass_seconds.observe(rows, seconds):
             self._chooser.probe.hasten()
 
     def observe_wait(self, rows: int, seconds: float) -> None:
         """A wait is longer than its pass by the link, and by any pass before it. One
         that is longer by a whole step was a fault, and counts as no more than that."""
-        longer_by = min(seconds - self._pass(rows), self.step(self._batch))
+        longer_by = min(
+            seconds - self._pass_seconds(rows), self.step_seconds(self._batch)
+        )
         self._round_trip.add(max(0.0, longer_by))
 
     def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
-        """What it took to make the drafts that `rows` last saw."""
+        """What it took to make the drafts that `row_counts` last saw."""
         seen = Round(*self._by_row, wait_seconds, other_seconds)
-        if self._is_probing:
+        if self._is_forced:
             # A trial takes longer than the setting would, and the probe pays for that.
             seen = self._chooser.usual(seen)
             usual_seconds = seen.wait_seconds + seen.other_seconds
             self._charge_the_probe(wait_seconds + other_seconds - usual_seconds)
-        if not (self._is_probing and self._is_catching_up):
+        if not self._is_catching_up:
             self._chooser.observe(self._now, seen)
 
     # Within a step.
 
     def begin(self, slots: list[int], width: int) -> None:
         batch = self._batch = len(slots)
-        speeds = self._chooser.speeds(batch, self.step)
+        speeds = self._chooser.speeds(batch, self.step_seconds)
         rate = max(speeds[0], speeds[min(width, self._chooser.width)])
-        seconds = self.step(batch + np.arange(1 + batch * width))
+        seconds = self.step_seconds(batch + np.arange(1 + batch * width))
         rows = rate * (seconds - seconds[0])
         row = _cheapest_row(rows) if self.setting.trims else 0.0
-        passes = self._pass(batch * np.arange(1, self.setting.budget + 2))
+        passes = self._pass_seconds(batch * np.arange(1, self.setting.budget + 2))
         budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
         node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
         acceptance = np.array([self.acceptance[slot] for slot in slots])
@@ -122,18 +127,23 @@ class Rule:
         `is_able` marks the requests that the drafter could draft for. `backlogs` are 0
         where they are short.
         """
-        prices, share, batch = self._prices, self.setting.share, self._batch
-        price = prices.row + prices.rate * self._wait_seconds(batch) / batch
-        if self.setting.overlaps and not share:
+        prices, contention, batch = self._prices, self.setting.contention, self._batch
+        price = prices.of_a_row + prices.rate * self._wait_seconds(batch) / batch
+        if self.setting.overlaps and not contention:
             price = 0.0  # These drafts cost the target nothing unless it uses them.
         chains = prices.acceptance[:, None] ** np.arange(1, prices.width + 1)
         gains = (chains - price).clip(0).sum(axis=1)
-        reading = share * prices.rate * self._pass(backlogs) * (backlogs > 0)
+        reading = (
+            contention * prices.rate * self._pass_seconds(backlogs) * (backlogs > 0)
+        )
         self._on_trial = np.zeros(batch, dtype=bool)
         if self._is_probing:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
-        drafts = is_able & (self._on_trial | (gains > reading / _HORIZON))
-        self._is_catching_up = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
+        pays = gains > reading / _HORIZON
+        drafts = is_able & (pays | self._on_trial)
+        self._is_forced = (drafts & ~pays).any()
+        is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
+        self._catching_up = self._catching_up + 1 if is_behind else 0
         return prices.budget * drafts
 
     def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
@@ -144,23 +154,24 @@ class Rule:
         prices, matched = self._prices, drafts.matched()
         child = matched + (drafts.open_chances - matched) * prices.acceptance[:, None]
         gains = child - np.maximum(matched, self._least_to_join(drafts)[:, None])
-        pays = (gains > prices.node) & may_wait[:, None]
+        pays = (gains > prices.of_a_node) & may_wait[:, None]
         if gains[pays].sum() > prices.rate * self._wait_seconds(pays.sum()):
             return np.flatnonzero(pays.any(axis=1))
-        return np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
+        trial = np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
+        self._is_forced |= len(trial) > 0
+        return trial
 
-    def least_chances(self, drafts: Drafts | None = None) -> np.ndarray:
-        """The least chance of a node that is worth reading for these drafts. Without
-        them it is for the next ones, and is a chance given their outcome."""
-        prices = self._prices
-        if drafts:
-            last = np.maximum(self._least_to_join(drafts), prices.node)
-        else:  # Those drafts are unknown, so their last row is taken to be a weak one.
-            last = np.array(_READ_MARGIN / (1 + prices.width))
-        least = _READ_MARGIN * np.maximum(last, prices.row)
-        return least / np.maximum(prices.acceptance, least + np.finfo(float).eps)
+    def least_for_a_wait(self, drafts: Drafts) -> np.ndarray:
+        """The least chance of a node that is worth reading for these drafts."""
+        last = np.maximum(self._least_to_join(drafts), self._prices.of_a_node)
+        return self._least_to_read(last)
 
-    def rows(self, drafts: Drafts) -> np.ndarray:
+    def least_for_the_next_drafts(self) -> np.ndarray:
+        """Likewise, given the outcome. Those drafts are unknown, so their last row is
+        taken to be a weak one, with half the chance of an even spread."""
+        return self._least_to_read(1 / (2 * (1 + self._prices.width)))
+
+    def row_counts(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
         prices, counts = self._prices, self._rows_that_pay(drafts)
         is_served = np.arange(prices.width) < counts[:, None]
@@ -170,19 +181,21 @@ class Rule:
         if not (self._is_probing and self.setting.trims):
             return counts
         more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
-        price = prices.rows[more.sum()] - prices.rows[counts.sum()]
+        price = prices.of_rows[more.sum()] - prices.of_rows[counts.sum()]
         self._charge_the_probe(price / prices.rate)
         return more
 
     # Between steps.
 
-    def width(self, batch: int) -> int:
-        """The width to ask the scheduler for. Call it once in each step."""
+    def end_step(self, batch: int) -> int:
+        """Gives the width to ask the scheduler for. `batch` counts the requests that
+        have sampled, as in `begin`."""
         self._now, self._batch = self._now + 1, batch
         self._round_trip.fade()
         self._chooser.probe.advance(self._now, self._is_catching_up)
-        self._is_catching_up = False
-        return self._chooser.choose(batch, self.step)
+        width = self._chooser.choose(batch, self.step_seconds)
+        self._catching_up *= bool(width)
+        return width
 
     @property
     def _chooser(self) -> WidthChooser:
@@ -192,21 +205,31 @@ class Rule:
         return self._choosers[power]
 
     @property
+    def _is_catching_up(self) -> bool:
+        """Such rounds say nothing of drafting, unless the drafter never catches up."""
+        return 0 < self._catching_up <= _HORIZON
+
+    @property
     def _is_probing(self) -> bool:
         """Whether this step drafts more than pays, to measure what that gives."""
         return self._chooser.probe.direction > 0
 
     def _charge_the_probe(self, seconds: float) -> None:
-        self._chooser.probe.charge(seconds / self.step(self._batch))
+        self._chooser.probe.charge(seconds / self.step_seconds(self._batch))
 
     def _wait_seconds(self, rows: int) -> float:
-        return self._pass(rows) + self._round_trip.mean
+        return self._pass_seconds(rows) + self._round_trip.mean
+
+    def _least_to_read(self, last: np.ndarray | float) -> np.ndarray:
+        """The chance of a node whose child might beat a row with this chance."""
+        least = _READ_MARGIN * np.maximum(last, self._prices.of_a_row)
+        return least / np.maximum(self._prices.acceptance, least + np.finfo(float).eps)
 
     def _least_to_join(self, drafts: Drafts) -> np.ndarray:
         """The chance with which a new node would displace a row, or repay its own."""
         if not self.setting.trims:
             return drafts.last
-        further = self._prices.rows[self._rows_that_pay(drafts).sum() :]
+        further = self._prices.of_rows[self._rows_that_pay(drafts).sum() :]
         return np.maximum(drafts.last, _cheapest_row(further))
 
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
@@ -216,7 +239,7 @@ class Rule:
             return (chances > 0).sum(axis=1)
         order = (-chances).argsort(axis=None, kind="stable")[: (chances > 0).sum()]
         tokens = np.append(0.0, chances.take(order).cumsum())
-        count = (tokens - prices.rows[: len(tokens)]).argmax()
+        count = (tokens - prices.of_rows[: len(tokens)]).argmax()
         return np.bincount(order[:count] // prices.width, minlength=len(chances))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from vllm_ssd.control.acceptance import FIRST_GUESS
 from vllm_ssd.control.curve import Curve
-from vllm_ssd.control.ema import EMA
+from vllm_ssd.control.ema import EMA, TINY
 from vllm_ssd.control.probe import Probe
 
 MEMORY = 96  # In steps. Matches come in bursts, and this spans a few of them.
@@ -79,7 +79,7 @@ class WidthChooser:
         tokens[:width], rows[:width], is_seen[:width] = seen.tokens, seen.rows, 1
         before = self._tokens.mean[width - 1]
         self._tokens.add(tokens, is_seen)
-        if width and before:  # Rows that were not seen follow the last one that was.
+        if width and before > TINY:  # Unseen rows follow the last that was seen.
             self._tokens.mean[width:] *= self._tokens.mean[width - 1] / before
         self._rows.add(rows, is_seen)
         self._wait_per_token.add(seen.wait_seconds, tokens.sum())

@@ -86,11 +86,8 @@ class Clients:
         found["tokens"], found["chances"] = children["token"], children["chance"]
         total = int(rows.sum())
         for index in np.flatnonzero(rows).tolist():
-            client, own, count = (
-                self._by_index[index],
-                owners == index,
-                int(rows[index]),
-            )
+            client, own = self._by_index[index], owners == index
+            count = int(rows[index])
             data = found.compress(own).tobytes(), extras[own].tobytes()
             read = Read(client.seen, *data, count, seconds, count / total)
             self._listener.send(client.name, read)

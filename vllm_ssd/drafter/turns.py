@@ -38,7 +38,8 @@ class Turns:
         wanted = (backlog < NEVER) & (aims["budget"] > 0)
         wanted &= ~waits | (clients.is_awaited & may_read_nodes)
         # Without tree attention, a root must wait until its backlog has been read.
-        is_near = backlog <= SHORT_BACKLOG * (self._model.mixes_rows | ~may_read_nodes)
+        is_apart = may_read_nodes & (not self._model.mixes_rows)
+        is_near = backlog <= np.where(is_apart, 0, SHORT_BACKLOG)
         is_behind = wanted & ~is_near
 
         # One chunk a round keeps prompts moving when there is never an idle moment.

@@ -46,7 +46,7 @@ class _Member(DrafterClient):
         is_large = len(msgspec.msgpack.encode(add)) > MESSAGE_BYTES - 64
         if is_large or fault_in_add(add, self._room):
             return False
-        self._follow(request)
+        self._register(request)
         return True
 
     def keeps(self, request: Request) -> bool:
@@ -93,6 +93,10 @@ class Fleet:
         return any(member.is_up for member in self._members)
 
     @property
+    def changes(self) -> int:
+        return sum(member.changes for member in self._members)
+
+    @property
     def reading(self) -> set[tuple[int, int]]:
         return set().union(*(member.reading for member in self._members))
 
@@ -101,7 +105,8 @@ class Fleet:
         return max(member.catch_up_tokens for member in self._members)
 
     def is_idle(self) -> bool:
-        return sum(not member.is_idle() for member in self._members) == 0
+        idle = [member.is_idle() for member in self._members]  # Each one listens.
+        return all(idle)
 
     def listen(self, timeout: float = 0.0) -> None:
         for member in self._members:

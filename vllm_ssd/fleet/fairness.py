@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_ssd.drafter.kv.roster import Request, Roster
+from vllm_ssd.drafter.kv.roster import Followed, Roster
 from vllm_ssd.drafter.turns import Turn, Turns
 
 _KEEP = 0.9  # Of the usage, with each pass.
@@ -24,7 +24,7 @@ class FairRoster(Roster):
         self._share = self.pool.capacity // clients if clients > 1 else 0
         return super().make_room()
 
-    def _fits(self, request: Request, admitted: int) -> bool:
+    def _fits(self, request: Followed, admitted: int) -> bool:
         """A client within its share takes blocks from those past theirs."""
         lacks, held = self._lacks(request), self._held
         if held[request.name[0]] + lacks >= self._share:
@@ -33,15 +33,15 @@ class FairRoster(Roster):
             self._shed(self._first_to_shed())
         return lacks < self.pool.free
 
-    def _first_to_shed(self) -> Request:
+    def _first_to_shed(self) -> Followed:
         admitted = (one for one in reversed(self._requests.values()) if one.admitted)
         return max(admitted, key=lambda one: self._held[one.name[0]])
 
-    def _append(self, request: Request, blocks: list[int]) -> None:
+    def _append(self, request: Followed, blocks: list[int]) -> None:
         self._held[request.name[0]] += len(blocks)
         super()._append(request, blocks)
 
-    def _shed(self, request: Request) -> None:
+    def _shed(self, request: Followed) -> None:
         self._held -= Counter({request.name[0]: len(request.blocks)})
         super()._shed(request)
 
@@ -72,9 +72,8 @@ class FairTurns(Turns):
         read, room = grower.forest.tree[grower.forest.trees :], grower.limits.nodes
         held = clients.count(read[read >= 0])
         if len(clients) > 1 and held.sum() > room // 2:
-            ready = (
-                ready & (held <= room // (np.count_nonzero(held) + 1))[clients.of_tree]
-            )
+            share = room // (np.count_nonzero(held) + 1)
+            ready = ready & (held <= share)[clients.of_tree]
         awaited = grower.choose(ready & clients.is_awaited, room, is_awaited=True)
         others = grower.choose(ready & ~clients.is_awaited, room, is_awaited=False)
         return np.concatenate((awaited, others))
@@ -86,8 +85,7 @@ class FairTurns(Turns):
         room = min(self._model.max_nodes, grower.forest.free)
         trees, chances = grower.trees_of(children), grower.priorities.take(children)
         owners, usage = clients.of_tree[trees], self._used(trees)
-        order, ranks = np.lexsort((-chances, owners)), np.empty_like(owners)
-        ranks[order] = np.arange(len(order)) - owners[order].searchsorted(owners[order])
+        ranks = _ranks_within(owners, chances)
         is_extra = ranks >= max(1, room // len(np.unique(owners)))
         # With more clients than rows, a weak client's only row must still come up.
         seniority = np.where(ranks == 0, usage, np.inf)
@@ -100,3 +98,10 @@ class FairTurns(Turns):
 
     def _used(self, trees: np.ndarray) -> np.ndarray:
         return self._usage[self._clients.of_tree[trees]]
+
+
+def _ranks_within(owners: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    """Each node's place among its own client's, from 0 for the likeliest."""
+    order, ranks = np.lexsort((-chances, owners)), np.empty_like(owners)
+    ranks[order] = np.arange(len(order)) - owners[order].searchsorted(owners[order])
+    return ranks

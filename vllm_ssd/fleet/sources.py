@@ -11,11 +11,11 @@ from vllm_ssd.fleet.client import Fleet
 from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.fleet.traits import traits_of
 from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load
-from vllm_ssd.sources.model.own import OwnDrafter
+from vllm_ssd.sources.model.own import OwnSource
 from vllm_ssd.sources.model.source import ConnectedSource
 
 
-class HostSource(OwnDrafter):
+class HostSource(OwnSource):
     """The replica that starts a drafter, which other replicas then share."""
 
     def _load_message(self) -> Load:

@@ -47,6 +47,8 @@ class Drafters(Protocol):
     @property
     def is_up(self) -> bool: ...
     @property
+    def changes(self) -> int: ...
+    @property
     def reading(self) -> set[tuple[int, int]]: ...
     @property
     def catch_up_tokens(self) -> int: ...
@@ -68,6 +70,7 @@ class DrafterClient:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.counters = Counters()
+        self.changes = 0  # The times that a drafter has come or gone.
         self.passes: list[Read] = []  # Until they are taken.
         self.reading: set[tuple[int, int]] = set()  # Each is a request and a key.
         self.on_connect: Callable[[], None] = lambda: None
@@ -100,7 +103,7 @@ class DrafterClient:
         """The drafter follows the request, unless that wants no drafts."""
         if request.cap and request.number < 0:
             self.listen()
-            self._follow(request)
+            self._register(request)
 
     def remove(self, request: Request) -> None:
         if self._requests.pop(request.number, None):
@@ -240,14 +243,14 @@ class DrafterClient:
         self._connection, self._behind = connection, set[int]()
         self._stalled_at = self._kv_usage = self._slowest_pass = 0.0
         self._read_after = self._idle_after = 0
-        self.reading = set()
+        self.reading, self.changes = set(), self.changes + 1
         if connection:
             self.on_connect()
         for request in self._requests.values():
             request.aim = request.aim._replace(budget=0)
             self._introduce(request)
 
-    def _follow(self, request: Request) -> None:
+    def _register(self, request: Request) -> None:
         request.number = next(self._numbers)
         self._requests[request.number] = request
         self._introduce(request)

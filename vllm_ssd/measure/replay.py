@@ -22,7 +22,6 @@ from vllm_ssd.link.request import Request
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.wire import Pair
 from vllm_ssd.sources.model.meter import StepSize, Verified
-from vllm_ssd.tree.drafts import accepted_rows
 
 VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
 _WRONG = 1 << 16  # A useless draft's tokens are the recorded ones plus this.
@@ -65,6 +64,15 @@ class Situation(NamedTuple):
     pass_slowdown: float = 1.0
     stalls: float = 0.0  # The share of passes that take ten times as long.
     cap: int = Request.cap  # Each request's `{"ssd": N}`.
+
+
+def accepted_rows(draft: np.ndarray, tokens: list[int]) -> list[int]:
+    """The path that these tokens take through a draft's rows, from row 1 on."""
+    path = [0]
+    for index, (token, parent, *_) in enumerate(draft.tolist(), 1):
+        if parent == path[-1] and [token] == tokens[len(path) - 1 : len(path)]:
+            path.append(index)
+    return path[1:]
 
 
 class RecordedModel:
@@ -163,7 +171,9 @@ class Replay(Pair):
         decoding = [1 + one.scheduled for one in running if not one.is_new]
         prompts = self._situation.prompt_rows
         prompts += sum(one.length for one in running if one.is_new)
-        size = StepSize(len(decoding), sum(decoding), prompts)
+        size = StepSize(
+            len(decoding), sum(decoding), prompts, len(running) - len(decoding)
+        )
         prompt_seconds = self._verify(size.rows + len(running) - size.decoding, size)
         self._propose(list(map(self._accept, self.running)), size)
         for slot, one in list(self.running.items()):
@@ -241,7 +251,7 @@ class Replay(Pair):
             self.proposer.rest(size)
         for one, count in zip(self.running.values(), counts, strict=True):
             one.scheduled = width if is_async else count
-        width = self.proposer.next_width(len(batch))
+        width = self.proposer.next_width()
         self._wishes.append(SchedulerFeedback(width, len(batch)))
 
     def _guess(self, number: int, position: int) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ class PaperGrower(Grower):
 
     def aim(self, tree: int, aim: Aim) -> None:
         super().aim(tree, aim)
-        if served := len(aim.served) // 8:
+        if self._is_capped and (served := len(aim.served) // 8):
             self._caps[tree, :served] = self._shares.split(
                 self.limits.budget, served - 1
             )
@@ -38,8 +38,10 @@ class PaperGrower(Grower):
                 self._shares.observe(drafted, accepted, guesses, new[-1])
         return super().commit(texts)
 
-    def fan_outs(self, nodes: np.ndarray) -> np.ndarray:
+    def fan_outs(self, nodes: np.ndarray) -> np.ndarray | int:
         """Saguaro's F for each node, by its place in the draft that would hold it."""
+        if self._options.saguaro_c == 1:
+            return 0
         width = self.limits.width
         split = np.array(self._shares.split(self.limits.budget, width))
         below_outcome = self.forest.depth[nodes] - self._served_ancestors(nodes)

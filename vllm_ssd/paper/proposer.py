@@ -15,7 +15,7 @@ class RatioRule(Rule):
     a row is chosen by its parent's chance."""
 
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
-        pays = (drafts.chances > 0) & (drafts.parent_chances > self._prices.row)
+        pays = (drafts.chances > 0) & (drafts.parent_chances > self._prices.of_a_row)
         return pays.sum(axis=1)
 
 
@@ -23,7 +23,7 @@ class FixedRule(Rule):
     """Whole drafts, whatever they cost."""
 
     def __init__(self, setting: Setting, waits: bool) -> None:
-        super().__init__(setting._replace(share=0.0, trims=False, overlaps=True))
+        super().__init__(setting._replace(contention=0.0, trims=False, overlaps=True))
         self._waits = waits
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:

@@ -90,15 +90,6 @@ def text_to_match(rows: list[Row]) -> list[int]:
     return tokens[::-1]
 
 
-def accepted_rows(draft: np.ndarray, tokens: list[int]) -> list[int]:
-    """The path that these tokens take through a draft's rows, from row 1 on."""
-    path = [0]
-    for index, (token, parent, *_) in enumerate(draft.tolist(), 1):
-        if parent == path[-1] and [token] == tokens[len(path) - 1 : len(path)]:
-            path.append(index)
-    return path[1:]
-
-
 class Drafts:
     """For each request, the likeliest nodes in order of chance. So any first few of
     them are a draft too."""

@@ -58,7 +58,9 @@ def prioritize(
             if below or node.key not in keys:
                 below += 1
         is_in_reach = below < aim.width and parent.position + 1 < max_len
-        least_chance = floor if keys[0] else 0.0
+        is_in_reach &= parent.depth + 1 < paths.shape[1]
+        is_awaited = not keys[0]
+        least_chance = 0.0 if is_awaited else floor
         for rank, child in enumerate(children[index]):
             is_wanted = is_in_reach and child.node == NONE
             is_wanted &= chance * child.chance > least_chance

@@ -9,7 +9,7 @@ from vllm_ssd.compat.runner import RequestState
 from vllm_ssd.compat.sampler import RejectionSampler
 from vllm_ssd.config.options import METHOD
 from vllm_ssd.config.placement import Placement
-from vllm_ssd.sources.model.own import OwnDrafter
+from vllm_ssd.sources.model.own import OwnSource
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.sources.model.source import ConnectedSource
 from vllm_ssd.verify.verifier import CoupledVerifier
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def make_source(
     states: RequestState, device: torch.device, config: VllmConfig, where: Placement
 ) -> ConnectedSource:
-    source: type[ConnectedSource] = OwnDrafter
+    source: type[ConnectedSource] = OwnSource
     proposer = Proposer
     if where.is_shared:
         from vllm_ssd.fleet.sources import GuestSource, HostSource

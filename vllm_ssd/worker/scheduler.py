@@ -156,10 +156,8 @@ class SteersWidth:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        width, trims = (
-            self.vllm_config.num_speculative_tokens,
-            isinstance(self, TrimsDrafts),
-        )
+        width = self.vllm_config.num_speculative_tokens
+        trims = isinstance(self, TrimsDrafts)
         self.dynamic_sd_lookup = self._widths = _Widths(width, trims)
 
     def update_from_output(

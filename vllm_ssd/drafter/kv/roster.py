@@ -17,7 +17,7 @@ Name = tuple[bytes, int]  # A client, and its number for the request.
 
 
 @dataclass(eq=False)
-class Request:
+class Followed:
     name: Name
     tree: int
     tokens: list[int]
@@ -40,22 +40,24 @@ class Roster:
     ) -> None:
         self.pool, self.table, trees = BlockPool(num_blocks), table, len(table.blocks)
         self._max_len, self._on_shed = max_len, on_shed
-        self._requests: dict[Name, Request] = {}  # Oldest first.
-        self.by_tree: dict[int, Request] = {}
+        self._requests: dict[Name, Followed] = {}  # Oldest first.
+        self.by_tree: dict[int, Followed] = {}
         self._unused = list(range(trees))[::-1]
         self.cached = np.zeros(trees, dtype=np.int64)  # Tokens whose KV is in blocks.
         self.backlog = np.zeros(trees, dtype=np.int64)  # The rest before the root.
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Followed]:
         return iter(self._requests.values())
 
-    def __getitem__(self, name: Name) -> Request:
+    def __getitem__(self, name: Name) -> Followed:
         return self._requests[name]
 
-    def add(self, client: bytes, message: Add) -> Request:
+    def add(self, client: bytes, message: Add) -> Followed:
         name, tree = (client, message.request), self._unused.pop()
         scope = message.scope
-        request = Request(name, tree, message.tokens, scope.digest, scope.cached_tokens)
+        request = Followed(
+            name, tree, message.tokens, scope.digest, scope.cached_tokens
+        )
         self._requests[name] = self.by_tree[tree] = request
         self.backlog[tree] = NEVER
         return request
@@ -115,34 +117,34 @@ class Roster:
     def long_backlogs(self) -> list[int]:
         return (self.backlog > SHORT_BACKLOG).nonzero()[0].tolist()
 
-    def _lacks(self, request: Request) -> int:
+    def _lacks(self, request: Followed) -> int:
         return -(-(len(request.tokens) - 1) // BLOCK_SIZE) - len(request.blocks)
 
-    def _grow(self, request: Request) -> None:
+    def _grow(self, request: Followed) -> None:
         tree = request.tree
         self._append(request, self.pool.take(self._lacks(request)))
         self.backlog[tree] = len(request.tokens) - 1 - self.cached[tree]
 
-    def _append(self, request: Request, blocks: list[int]) -> None:
+    def _append(self, request: Followed, blocks: list[int]) -> None:
         if blocks:
             self.table.put(request.tree, len(request.blocks), blocks)
             request.blocks += blocks
 
-    def _fits(self, request: Request, admitted: int) -> bool:
+    def _fits(self, request: Followed, admitted: int) -> bool:
         """Each keeps room to grow by a block, so that it is not shed again at once."""
         return self._lacks(request) + admitted < self.pool.free
 
-    def _first_to_shed(self) -> Request:
+    def _first_to_shed(self) -> Followed:
         return next(one for one in reversed(self._requests.values()) if one.admitted)
 
-    def _shed(self, request: Request) -> None:
+    def _shed(self, request: Followed) -> None:
         self.pool.release(reversed(request.blocks))  # A prefix outlives its tail.
         request.blocks, request.hashes, request.admitted = [], [], False
         request.reusable = max(request.reusable, int(self.cached[request.tree]))
         self.cached[request.tree], self.backlog[request.tree] = 0, NEVER
         self._on_shed(request.tree)
 
-    def _share_prefix(self, request: Request) -> None:
+    def _share_prefix(self, request: Followed) -> None:
         for _ in range(min(len(request.tokens) - 1, request.reusable) // BLOCK_SIZE):
             digest = self._next_hash(request)
             if (block := self.pool.share(digest)) is None:
@@ -151,7 +153,7 @@ class Roster:
             request.hashes.append(digest)
             self.cached[request.tree] += BLOCK_SIZE
 
-    def _next_hash(self, request: Request) -> bytes:
+    def _next_hash(self, request: Followed) -> bytes:
         start = len(request.hashes) * BLOCK_SIZE
         parent = request.hashes[-1] if request.hashes else request.scope
         return chain_hash(parent, request.tokens[start : start + BLOCK_SIZE])

@@ -30,6 +30,7 @@ class StepSize(NamedTuple):
     decoding: int  # Requests that were past their prompts.
     rows: int  # Theirs, with drafts and filler.
     prompt_rows: int = 0
+    ended_prompts: int = 0  # Requests that got their first token.
 
 
 class Meter:
@@ -61,15 +62,22 @@ class Meter:
         drafting = self._launched_at - began
         if batch:
             self._rule.observe_round(self._waited, drafting - self._waited + lost)
-        accepted = sum(one.accepted for one in batch)
-        self._count_step(size, accepted, seconds, drafting)
+        if seconds:
+            self._count_step(
+                size, sum(one.accepted for one in batch), seconds, drafting
+            )
 
     def rest(self, size: StepSize) -> None:
         """The time between two calls is that of this step or of the one before."""
-        seconds, _ = self._end_step(size, is_timed=size == self._resting)
+        last, elapsed = self._resting, self._clock() - self._launched_at
+        seconds, _ = self._end_step(size, is_timed=size == last)
         self._launched_at, self._resting = self._clock(), size
-        self._count_step(size, 0, seconds, 0.0)
-        self._counters.resting_steps += not size.prompt_rows
+        if seconds:
+            self._count_step(size, 0, seconds, 0.0)
+            self._counters.resting_steps += not size.prompt_rows
+        elif last and size.decoding:  # Whichever step that was, it was a plain one.
+            self._plain.observe(elapsed)
+            self._spent.observe(elapsed)
 
     @contextmanager
     def waiting(self, requests: int) -> Iterator[None]:
@@ -79,8 +87,8 @@ class Meter:
         seconds = self._clock() - began
         self._waited += seconds
         self._counters.wait_seconds += seconds
-        if passes := self._take_passes():
-            self._rule.observe_wait(passes[-1].rows, seconds)
+        passes = self._take_passes()
+        self._rule.observe_wait(passes[-1].rows if passes else requests, seconds)
 
     def count_draft(self, one: Verified, draft: np.ndarray) -> None:
         if drafted := min(len(draft), one.scheduled):
@@ -108,15 +116,17 @@ class Meter:
         self._trace.mark(name, accepted=one.accepted, of=one.scheduled, served=served)
 
     def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
-        """Gives the step's seconds, and how many of them the drafter caused."""
+        """Gives the step's seconds, and those that the drafter caused; 0 if unknown."""
         seconds, rule = self._clock() - self._launched_at, self._rule
         is_idle, rows = self._client.is_idle(), size.rows + size.prompt_rows
         busy = sum(one.seconds for one in self._take_passes())
         # On one device the two take turns, so the target keeps half of its speed.
-        lost = min(rule.setting.share * (busy if is_idle else seconds), seconds / 2)
+        lost = min(
+            rule.setting.contention * (busy if is_idle else seconds), seconds / 2
+        )
         # With no request decoding, the engine may have been idle for a long time.
         if not (is_timed and size.decoding):
-            return rule.step(rows), 0.0
+            return 0.0, 0.0
         rule.observe_step(rows, seconds - lost)
         return seconds, lost
 
@@ -130,9 +140,7 @@ class Meter:
     def _count_step(
         self, size: StepSize, accepted: int, verifying: float, drafting: float
     ) -> None:
-        if not size.decoding:
-            return
-        step, counters = self._rule.step, self._counters
+        step, counters = self._rule.step_seconds, self._counters
         # Plain decoding would have spent as long on the prompts.
         prompts = step(size.rows + size.prompt_rows) - step(size.rows)
         plain = float(step(size.decoding) * (1 + accepted / size.decoding) + prompts)

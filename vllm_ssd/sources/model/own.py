@@ -13,7 +13,7 @@ from vllm_ssd.sources.model.source import ConnectedSource
 logger = logging.getLogger("vllm.ssd")
 
 
-class OwnDrafter(ConnectedSource):
+class OwnSource(ConnectedSource):
     _has_started = _is_asleep = False
     # The checkpoint that the drafter last loaded, and one that it has yet to.
     _loaded: str | None = None

@@ -42,7 +42,8 @@ class Proposer:
         # With pipeline stages, a running request is in only some of the rounds.
         self._idle_rounds, self._round = 2 * stages, 0
         self.requests: dict[int, Request] = {}  # By slot.
-        self._width, self._was_up = setting.width, True
+        # The last step's width, and its requests that sampled.
+        self._width, self._sampled, self._changes = setting.width, 0, 0
         self.reset()
         # These compile the loops, which a request must not wait for.
         key_step(0, 0)
@@ -62,9 +63,11 @@ class Proposer:
         self.requests[slot] = request
         self._matches.start(slot, request.tokens, request.scope.of_answers)
         # On shared hardware, reading the prompt now would delay the first token.
-        reads_now = bool(self._width) and not self.rule.setting.share
-        root = np.uint64(FIRST_KEY).tobytes()
-        request.aim = self._aim(request, self._setting.budget * reads_now, 0.0, root)
+        reads_now = bool(self._width) and not self.rule.setting.contention
+        root = np.uint64(FIRST_KEY).tobytes()  # The target is at work on that node.
+        request.aim = self._aim(
+            request, self.rule.setting.budget * reads_now, 0.0, root
+        )
         self.client.add(request)
 
     def remove(self, slot: int) -> None:
@@ -75,7 +78,8 @@ class Proposer:
 
     def propose(self, batch: list[Verified], size: StepSize, width: int) -> Served:
         """`batch` and `size` are of the step that has ended, and `width` the next's."""
-        self._width, slots = width, [one.slot for one in batch]
+        self._width, self._sampled = width, len(batch)
+        slots = [one.slot for one in batch]
         requests = [self.requests[slot] for slot in slots]
         with self._meter.round(size, batch):
             deadline = self._clock() + self._timeout()
@@ -84,12 +88,12 @@ class Proposer:
             if not batch:
                 return Served(requests, drafts, np.zeros(0, np.int64))
             self.rule.begin(slots, width)
-            budgets, may_wait = self._follow(batch, requests)
+            budgets, may_wait = self._budgets(batch, requests)
             late = self._is_late(drafts)
             while len(waiting := self.rule.waits_for(drafts, may_wait)):
                 may_wait &= self._wait(requests, waiting, budgets, drafts, deadline)
                 drafts, late[waiting] = self._drafts(slots), True
-            served = Served(requests, drafts, self.rule.rows(drafts))
+            served = Served(requests, drafts, self.rule.row_counts(drafts))
             self._serve(served, budgets)
             self._count_look_ups(batch, hits, late)
         return served
@@ -102,19 +106,20 @@ class Proposer:
             for request in self.requests.values():
                 request.aim = Aim()
             self.client.step(self.requests.values())
-        self._width = 0
+        self._width, self._sampled = 0, size.decoding + size.ended_prompts
 
-    def next_width(self, batch: int) -> int:
+    def next_width(self) -> int:
         """What to ask the scheduler for. Call it once in each step."""
-        is_wanted = any(request.cap for request in self.requests.values())
-        return self.rule.width(batch) if is_wanted else 0
+        if not any(request.cap for request in self.requests.values()):
+            return 0
+        return self.rule.end_step(self._sampled) if self._sampled else self._width
 
     def _new_rule(self) -> Rule:
         return Rule(self._setting)
 
     def _notice_the_drafter(self) -> None:
-        if self.client.is_up != self._was_up:
-            self._was_up = self.client.is_up
+        if self.client.changes != self._changes:
+            self._changes = self.client.changes
             self.rule.drafter_changed()
 
     def _move_roots(self, batch: list[Verified], requests: list[Request]) -> list[bool]:
@@ -175,7 +180,7 @@ class Proposer:
     def _longest_awaited_backlog(self) -> int:
         return SHORT_BACKLOG
 
-    def _follow(
+    def _budgets(
         self, batch: list[Verified], requests: list[Request]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each request's budget, and whether it may be waited for."""
@@ -204,7 +209,7 @@ class Proposer:
         deadline: float,
     ) -> bool:
         """Ask for one more pass. False if there is no use in asking again."""
-        least = self.rule.least_chances(drafts)
+        least = self.rule.least_for_a_wait(drafts)
         for at in waiting:
             requests[at].aim = self._aim(requests[at], budgets[at], least[at], b"")
         with self._meter.waiting(len(waiting)):
@@ -217,7 +222,7 @@ class Proposer:
 
     def _serve(self, served: Served, budgets: np.ndarray) -> None:
         """Tell the drafter what the target verifies next."""
-        least = self.rule.least_chances()
+        least = self.rule.least_for_the_next_drafts()
         for at, request in enumerate(served.requests):
             rows = served.drafts.rows[at, : 1 + served.counts[at]]
             request.draft, keys = rows[1:], rows["key"].tobytes()

@@ -33,14 +33,14 @@ class ModelSource(Source):
         self, states: RequestState, device: torch.device, proposer: Proposer
     ) -> None:
         super().__init__(states, device)
-        self.proposer, self._is_verifying = proposer, False
+        self.proposer = proposer
         self._log: PeriodicLog | None = None
         self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
 
     def rest(self, batch: InputBatch) -> None:
-        self._end_verification()
+        self.proposer.trace.end("verify")
         self.proposer.rest(_size_of(batch))
         self._begin_verification(batch, {}, {})
 
@@ -53,7 +53,7 @@ class ModelSource(Source):
     def finish(self, ids: Iterable[str]) -> None:
         self._remove(ids)
         if not self._slots:
-            self._end_verification()
+            self.proposer.trace.end("verify")
 
     def begin_serving(self) -> None:
         self.proposer.reset()
@@ -64,20 +64,22 @@ class ModelSource(Source):
 
     def _fill(self, outcome: Outcome, width: int, *arrays: np.ndarray) -> None:
         batch, (tokens, parents, chances, extras) = outcome.batch, arrays
-        self._end_verification()
+        self.proposer.trace.end("verify")
         self._remove(self._slots.keys() - self._states.req_id_to_index.keys())
         with gpu_sync_allowed():
             verified = self._verified(outcome)
-        size, rows = _size_of(batch), np.array(list(verified), np.int64)
+        size, indices = _size_of(batch), np.array(list(verified), np.int64)
         requests, drafts, counts = self.proposer.propose(
             [*verified.values()], size, width
         )
         served = which, columns = np.nonzero(np.arange(width) < counts[:, None])
-        places = rows[which], columns
+        places = indices[which], columns
         tokens[places], parents[places] = drafts.tokens[served], drafts.parents[served]
         chances[places] = drafts.chances[served] / drafts.parent_chances[served]
-        for at in range(len(rows)) if extras.size else ():
-            _copy_extras(requests[at], drafts.rows[at, : counts[at]], extras[rows[at]])
+        for at in range(len(indices)) if extras.size else ():
+            _copy_extras(
+                requests[at], drafts.rows[at, : counts[at]], extras[indices[at]]
+            )
 
         ids = [batch.req_ids[row] for row in verified]
         trees = {}
@@ -98,17 +100,11 @@ class ModelSource(Source):
     def _begin_verification(
         self, batch: InputBatch, rows: dict[str, int], parents: dict[str, list[int]]
     ) -> None:
-        width = self.proposer.next_width(batch.num_reqs)
+        width = self.proposer.next_width()
         self.feedback = SchedulerFeedback(width, batch.num_reqs, rows, parents)
         if self._log:
             self._log.maybe_write(self.proposer.stats)
         self.proposer.trace.begin("verify", requests=batch.num_reqs)
-        self._is_verifying = True
-
-    def _end_verification(self) -> None:
-        if self._is_verifying:
-            self.proposer.trace.end("verify")
-            self._is_verifying = False
 
     def _verified(self, outcome: Outcome) -> dict[int, Verified]:
         """By row of the batch, for the requests that have sampled."""
@@ -180,7 +176,9 @@ def _size_of(batch: InputBatch) -> StepSize:
         return StepSize(batch.num_reqs, batch.num_tokens)
     is_decoding = batch.num_computed_prefill_tokens_np >= batch.prefill_len_np
     rows = int(batch.num_scheduled_tokens[is_decoding].sum())
-    return StepSize(int(is_decoding.sum()), rows, batch.num_tokens - rows)
+    read = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+    ended = int((~is_decoding & (read >= batch.prefill_len_np)).sum())
+    return StepSize(int(is_decoding.sum()), rows, batch.num_tokens - rows, ended)
 
 
 def _copy_extras(request: Request, parents: np.ndarray, extras: np.ndarray) -> None:
