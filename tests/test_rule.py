@@ -1,13 +1,13 @@
 """The rule, in the replay. `benchmarks/replay` has all the cases, and takes longer."""
 
 import ast
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.replay.cases import PROFILES, TRACE, cases, texts
+from benchmarks.replay.cases import PROFILES, cases, texts
+from benchmarks.replay.fixed import speed_of_the_best
 from benchmarks.replay.runs import NO_DEADLINE, play, recovery
 from vllm_ssd import control
 from vllm_ssd.config.options import Options
@@ -50,7 +50,7 @@ def run(replay, steps):
 )
 def test_after_a_change_it_nears_the_best_tree_or_chain_of_any_width(profile, name):
     """Simulated time does not depend on the machine."""
-    best, _ = json.loads(TRACE.with_name("fixed.json").read_text())[profile][name]
+    best = speed_of_the_best(profile, name)
     profile = PROFILES[profile]
     case = cases(profile)[name]
     found = play(profile, case)
@@ -63,15 +63,16 @@ def test_where_rows_are_cheap_a_tree_gains_more_than_a_chain():
     assert tree["tokens"] > 1.05 * chain["tokens"] and not chain["side_tokens"]
 
 
-def test_a_hopeless_request_rests_while_its_neighbour_drafts():
-    replay, drafted = started(DEAR_ROWS, ONE._replace(batch=2, useless=0.5), 5), []
-    for _ in range(30):
+def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does():
+    replay, rows = (
+        started(DEAR_ROWS, ONE._replace(batch=2, useless=0.5), staged=False),
+        [],
+    )
+    for _ in range(20):
         replay.step()
-        drafted.append(
-            [one.aim.budget > 0 for one in replay.proposer.requests.values()]
-        )
-    hopeless, good = np.mean(drafted, axis=0)
-    assert hopeless < 0.5 and good > 0.8
+        rows.append([len(replay.proposer.requests[slot].draft) for slot in (0, 1)])
+    hopeless, good = np.mean(rows[5:], axis=0)
+    assert hopeless < 0.2 and good > 1
 
 
 @pytest.mark.parametrize("overlap", ["auto", True])

@@ -11,27 +11,25 @@ os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 from benchmarks.replay.ablations import ABLATIONS, speed_without
 from benchmarks.replay.cases import PROFILES, cases
-from benchmarks.replay.fixed import best_fixed
+from benchmarks.replay.fixed import BEST, search, speed_of_the_best
 from benchmarks.replay.runs import play, recovery
 
-# Tokens a second, by profile and case: under the rule of 83f52b5, and under the best
-# fixed setting.
-_RELEASED, _FIXED = (
-    Path(__file__).with_name(f"{n}.json") for n in ("released", "fixed")
-)
+# Tokens a second under the rule of 83f52b5, by profile and case.
+_RELEASED = Path(__file__).with_name("released.json")
 
 
-def _judge(profile_name: str, case_name: str) -> tuple[float, float | None]:
-    """The rule's speed and, if the case has a change, its recovery."""
+def _judge(profile_name: str, case_name: str) -> tuple[float, float, float | None]:
+    """The speeds of the rule and of the best fixed setting, and the rule's recovery if
+    the case has a change."""
     profile = PROFILES[profile_name]
     case = cases(profile)[case_name]
     run, changes = play(profile, case), case.before is not case.after
-    return run.speed(*case.stretch), recovery(profile, case, run) if changes else None
+    speeds = run.speed(*case.stretch), speed_of_the_best(profile_name, case_name)
+    return *speeds, recovery(profile, case, run) if changes else None
 
 
-def _search(profile: str) -> dict[str, tuple[float, str]]:
-    found = {name: best_fixed(profile, name) for name in cases(PROFILES[profile])}
-    return {name: (round(speed, 3), str(best)) for name, (speed, best) in found.items()}
+def _search(profile: str) -> dict[str, str]:
+    return {name: str(search(profile, name)) for name in cases(PROFILES[profile])}
 
 
 def _row(*cells: str) -> None:
@@ -58,25 +56,25 @@ def main() -> None:
     with ProcessPoolExecutor() as pool:
         if parser.parse_args().search:
             found = dict(zip(PROFILES, pool.map(_search, PROFILES), strict=True))
-            _FIXED.write_text(json.dumps(found, indent=1) + "\n")
+            BEST.write_text(json.dumps(found, indent=1) + "\n")
         judged = dict(
             zip(cells, pool.map(_judge, *zip(*cells, strict=True)), strict=True)
         )
         ablated = list(pool.map(speed_without, ABLATIONS))
-    released, fixed = (json.loads(path.read_text()) for path in (_RELEASED, _FIXED))
+    released = json.loads(_RELEASED.read_text())
 
     _row("Case", *PROFILES)
     print("|---" * (1 + len(PROFILES)) + "|")
     for name in names:
         row = []
         for profile in PROFILES:
-            speed, recovered = judged[profile, name]
-            others = fixed[profile][name][0], released[profile][name]
+            speed, best, recovered = judged[profile, name]
+            others = best, released[profile][name]
             row.append(_cell(*(speed / other for other in others), recovered))
         _row(name, *row)
     print("\n| Without | Profile | Case | Speed |\n|---|---|---|---|")
     for (name, one), speed in zip(ABLATIONS.items(), ablated, strict=True):
-        whole, _ = judged[one.profile, one.case]
+        whole, *_ = judged[one.profile, one.case]
         _row(name, one.profile, one.case, f"{speed / whole:.2f}")
 
 

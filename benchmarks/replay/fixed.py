@@ -1,7 +1,9 @@
 """Finds the fixed setting that is fastest in a case."""
 
+import json
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.replay.cases import PROFILES, Case, cases
@@ -11,6 +13,7 @@ from vllm_ssd.control.rule import Rule
 from vllm_ssd.measure.replay import Profile, Replay, Situation
 from vllm_ssd.paper.proposer import FixedProposer
 
+BEST = Path(__file__).with_name("fixed.json")  # By profile and case.
 _MOST = 15
 _FINALISTS = 3
 _TRIAL_TOKENS = 400  # And 30 more for each request.
@@ -51,13 +54,22 @@ class Fixed(NamedTuple):
         return Replay(profile, options, self.width, kind=kind)
 
     def __str__(self) -> str:
-        return f"{self.mode}, {self.shape} of {self.width}" if self.width else "plain"
+        return " / ".join(map(str, self))
 
 
 _PLAIN = Fixed("matches", "chain", 0)
 
 
-def best_fixed(profile_name: str, case_name: str) -> tuple[float, Fixed]:
+def speed_of_the_best(profile_name: str, case_name: str) -> float:
+    """The setting that the last search found, on today's code."""
+    stored = json.loads(BEST.read_text())[profile_name][case_name]
+    (mode, shape, width), profile = stored.split(" / "), PROFILES[profile_name]
+    case = cases(profile)[case_name]
+    replay = Fixed(mode, shape, int(width)).replay(profile)
+    return play(profile, case, replay).speed(*case.stretch)
+
+
+def search(profile_name: str, case_name: str) -> Fixed:
     """The fastest few on a short trial are timed on the whole case."""
     profile = PROFILES[profile_name]
     case = cases(profile)[case_name]
@@ -65,7 +77,7 @@ def best_fixed(profile_name: str, case_name: str) -> tuple[float, Fixed]:
     return max(
         (play(profile, case, one.replay(profile)).speed(*case.stretch), one)
         for one in _finalists(profile_name, twin)
-    )
+    )[1]
 
 
 @cache

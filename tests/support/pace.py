@@ -75,7 +75,6 @@ def _tell_the_rule():
     def start_as_on_a_gpu(self, setting):
         start(self, setting._replace(contention=share, target_knee=flat))
         self.step_seconds.observe(1, STEP_SECONDS)
-        self.waited = 0.0
 
     def observe_the_known_step(self, rows, seconds):
         assert seconds > 0
@@ -85,17 +84,10 @@ def _tell_the_rule():
         assert seconds > 0
         observe_pass(self, rows, costs.draft_pass * (1 + rows / 4))
 
-    def observe_the_known_wait(self, rows, seconds):
-        self.waited += costs.draft_pass * (1 + rows / 4)
-
     def observe_the_known_round(self, wait_seconds, other_seconds):
-        observe_round(self, self.waited, 0.0)
-        self.waited = 0.0
+        observe_round(self, self._expected_wait, 0.0)
 
     Options.overlaps = lambda self, _: overlaps(self, share)
     Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_step
-    Rule.observe_pass, Rule.observe_wait = (
-        observe_the_known_pass,
-        observe_the_known_wait,
-    )
+    Rule.observe_pass, Rule.observe_wait = observe_the_known_pass, lambda *_: None
     Rule.observe_round = observe_the_known_round

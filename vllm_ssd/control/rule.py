@@ -16,7 +16,7 @@ from vllm_ssd.control.width import MEMORY, Round, WidthChooser
 from vllm_ssd.tree.drafts import Drafts
 
 # The steps that a request is taken to have left, which must repay reading its prompt.
-_HORIZON = 64
+_HORIZON = 256
 # A node is read at this share of the chance that would pay. It adds little to a pass,
 # and its best child may be far likelier than the average one.
 _READ_MARGIN = 0.5
@@ -51,11 +51,12 @@ class Prices(NamedTuple):
 
 
 class Rule:
-    """In a step that drafts, the proposer calls `begin` and `budgets`, `waits_for` until
-    that gives nothing, then `row_counts` and `observe_round`. Every step ends with
-    `end_step`."""
+    """In a step that drafts, the proposer calls `begin` and `budgets`, `waits_for`
+    until that gives nothing, then `row_counts` and `observe_round`. Every step ends
+    with `end_step`."""
 
     _prices: Prices
+    _expected_wait: float  # The seconds of this step's waits, as they were priced.
     _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
     _by_row: tuple[np.ndarray, np.ndarray]  # From `row_counts`, for `observe_round`.
 
@@ -96,12 +97,13 @@ class Rule:
 
     def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
         """What it took to make the drafts that `row_counts` last saw."""
-        seen = Round(*self._by_row, wait_seconds, other_seconds)
-        if self._is_forced:
+        # A wait that overran has changed the pass's curve, and will not be repeated.
+        seen = Round(*self._by_row, self._expected_wait, other_seconds)
+        if self._is_forced or (self._is_probing and self._is_catching_up):
             # A trial takes longer than the setting would, and the probe pays for that.
             seen = self._chooser.usual(seen)
             usual_seconds = seen.wait_seconds + seen.other_seconds
-            self._charge_the_probe(wait_seconds + other_seconds - usual_seconds)
+            self._charge_the_probe(max(0, wait_seconds + other_seconds - usual_seconds))
         if not self._is_catching_up:
             self._chooser.observe(self._now, seen)
 
@@ -118,6 +120,7 @@ class Rule:
         budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
         node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
         acceptance = np.array([self.acceptance[slot] for slot in slots])
+        self._expected_wait = 0.0
         self._prices = Prices(width, rate, rows, row, node, budget, acceptance)
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
@@ -128,7 +131,8 @@ class Rule:
         where they are short.
         """
         prices, contention, batch = self._prices, self.setting.contention, self._batch
-        price = prices.of_a_row + prices.rate * self._wait_seconds(batch) / batch
+        price = prices.rate * self._wait_seconds(batch) / batch
+        price += _cheapest_row(prices.of_rows)
         if self.setting.overlaps and not contention:
             price = 0.0  # These drafts cost the target nothing unless it uses them.
         chains = prices.acceptance[:, None] ** np.arange(1, prices.width + 1)
@@ -155,7 +159,10 @@ class Rule:
         child = matched + (drafts.open_chances - matched) * prices.acceptance[:, None]
         gains = child - np.maximum(matched, self._least_to_join(drafts)[:, None])
         pays = (gains > prices.of_a_node) & may_wait[:, None]
-        if gains[pays].sum() > prices.rate * self._wait_seconds(pays.sum()):
+        if gains[pays].sum() > prices.rate * (
+            seconds := self._wait_seconds(pays.sum())
+        ):
+            self._expected_wait += seconds
             return np.flatnonzero(pays.any(axis=1))
         trial = np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
         self._is_forced |= len(trial) > 0

@@ -66,9 +66,8 @@ class WidthChooser:
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
 
     def usual(self, seen: Round) -> Round:
-        """The round, with no more than the usual time for its tokens."""
-        waits = min(seen.wait_seconds, self._wait_per_token.mean * seen.tokens.sum())
-        return Round(*seen[:2], waits, min(seen.other_seconds, self._other.mean))
+        """The round, with no more than the usual time besides its waits."""
+        return seen._replace(other_seconds=min(seen.other_seconds, self._other.mean))
 
     def observe(self, now: int, seen: Round) -> None:
         for average in (self._tokens, self._rows, self._wait_per_token, self._other):
