@@ -72,7 +72,7 @@ def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does():
         replay.step()
         rows.append([len(replay.proposer.requests[slot].draft) for slot in (0, 1)])
     hopeless, good = np.mean(rows[5:], axis=0)
-    assert hopeless < 0.2 and good > 1
+    assert 5 * hopeless < good
 
 
 @pytest.mark.parametrize("overlap", ["auto", True])

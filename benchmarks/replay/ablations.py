@@ -70,34 +70,34 @@ ABLATIONS = {
         _OWN, "load rises to 64", WidthChooser, "choose", lambda *_: 15
     ),
     "A width for each load": Ablation(
-        _SHARED, "load falls to 1", Rule, "_chooser", property(_one_chooser)
+        _DEAR, "load falls to 1", Rule, "_chooser", property(_one_chooser)
     ),
     "Resting the drafter": Ablation(
-        _DEAR, "16 requests", Rule, "budgets", _never_rests
+        _SHARED, "useless, with overlap", Rule, "budgets", _never_rests
     ),
     "The limit on a pass": Ablation(
-        _CHEAP, "1 request", rule, "_LONGEST_PASS", math.inf
+        _CHEAP, "4 requests", rule, "_LONGEST_PASS", math.inf
     ),
     "Probes": Ablation(_SHARED, "the draft turns useful", Probe, "advance", _nothing),
     "Probing sooner after a change": Ablation(
-        _SHARED, "rows turn cheap", Probe, "hasten", _nothing
+        _OWN, "rows turn dear", Probe, "hasten", _nothing
     ),
     "The limit on a rise in cost": Ablation(
         _DEAR, "passes stall", curve, "_LARGEST_RISE", math.inf
     ),
     "Leaving outliers out": Ablation(
-        _DEAR, "passes stall", curve, "_OUTLIER", math.inf
+        _DEAR, "passes turn quick", curve, "_OUTLIER", math.inf
     ),
-    "The round trip": Ablation(_CHEAP, "passes stall", Rule, "observe_wait", _nothing),
+    "The round trip": Ablation(_CHEAP, "16 requests", Rule, "observe_wait", _nothing),
     "The acceptance rate": Ablation(_SHARED, _USELESS, Acceptance, "observe", _nothing),
     "A rate for each request": Ablation(
         _SHARED, _MIXED, Acceptance, "__getitem__", lambda self, _: self._engine.mean
     ),
     "The calibration table": Ablation(
-        _DEAR, "temperature 1", chances.Chances, "observe", _uncalibrated
+        _DEAR, "an overconfident draft", chances.Chances, "observe", _uncalibrated
     ),
     "A factor for each request": Ablation(
-        _CHEAP, _MIXED, chances.Chances, "observe", _unweighted
+        _OWN, "half are hopeless", chances.Chances, "observe", _unweighted
     ),
 }
 

@@ -79,6 +79,12 @@ class Case(NamedTuple):
         return first, first + 2000 + 250 * self.after.batch
 
 
+def _sure(text: Text) -> Text:
+    """As if the draft's logits were three times as large."""
+    cubes = text.probs**3
+    return text._replace(probs=cubes / cubes.sum(axis=1, keepdims=True))
+
+
 @cache
 def texts(temperature: int) -> tuple[Text, ...]:
     with np.load(TRACE) as trace:
@@ -109,6 +115,7 @@ def cases(profile: Profile) -> dict[str, Case]:
         "16 requests": one._replace(batch=16),
         "half are hopeless": one._replace(batch=4, useless=0.5),
         "passes stall": one._replace(stalls=0.03),
+        "an overconfident draft": Situation(tuple(map(_sure, texts(1))), batch=4),
         "no request wants drafts": one._replace(batch=16, cap=0),
     }
     return {name: Case(s, s) for name, s in steady.items()} | {

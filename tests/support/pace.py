@@ -84,8 +84,8 @@ def _tell_the_rule():
         assert seconds > 0
         observe_pass(self, rows, costs.draft_pass * (1 + rows / 4))
 
-    def observe_the_known_round(self, wait_seconds, other_seconds):
-        observe_round(self, self._expected_wait, 0.0)
+    def observe_the_known_round(self, *seconds):
+        observe_round(self, 0.0, 0.0, 0.0)
 
     Options.overlaps = lambda self, _: overlaps(self, share)
     Rule.__init__, Rule.observe_step = start_as_on_a_gpu, observe_the_known_step

@@ -8,8 +8,8 @@ _TIME_SHARE = 0.02  # The most that probes may lose.
 
 
 class Probe:
-    """A probe is a few steps that are wider than the rule would choose, and then a few
-    that are narrower. All times here are counts of steps."""
+    """A probe is a few steps that are narrower than the rule would choose, and then a
+    few that are wider. All times here are counts of steps."""
 
     def __init__(self, now: int) -> None:
         self._ended, self._interval = now, _FIRST_INTERVAL
@@ -20,7 +20,7 @@ class Probe:
         """1 for wider, -1 for narrower, and 0 between probes."""
         if not self._steps_left:
             return 0
-        return 1 if self._steps_left > _STEPS else -1
+        return -1 if self._steps_left > _STEPS else 1
 
     def hasten(self) -> None:
         """Something has changed, so the intervals begin again from the first."""

@@ -75,7 +75,7 @@ class Rule:
         self._choosers: dict[int, WidthChooser] = {}  # By the batch's power of two.
         # The rounds in a row in which most requests that draft had a long backlog.
         self._catching_up = 0
-        self._is_forced = False  # This round drafts for a request only to try it.
+        self._is_forced = False  # Whatever the drafter does, it does for a probe.
 
     # What is measured.
 
@@ -95,15 +95,14 @@ class Rule:
         )
         self._round_trip.add(max(0.0, longer_by))
 
-    def observe_round(self, wait_seconds: float, other_seconds: float) -> None:
-        """What it took to make the drafts that `row_counts` last saw."""
-        # A wait that overran has changed the pass's curve, and will not be repeated.
-        seen = Round(*self._by_row, self._expected_wait, other_seconds)
+    def observe_round(self, look_up: float, waits: float, lost: float) -> None:
+        """The seconds that it took to make the drafts that `row_counts` last saw, and
+        those that the drafter took from the step before."""
         if self._is_forced or (self._is_probing and self._is_catching_up):
-            # A trial takes longer than the setting would, and the probe pays for that.
-            seen = self._chooser.usual(seen)
-            usual_seconds = seen.wait_seconds + seen.other_seconds
-            self._charge_the_probe(max(0, wait_seconds + other_seconds - usual_seconds))
+            self._charge_the_probe(lost + max(0, waits - self._expected_wait))
+            lost = 0.0
+        # A wait that overran has changed the pass's curve, and will not be repeated.
+        seen = Round(*self._by_row, self._expected_wait, look_up + lost)
         if not self._is_catching_up:
             self._chooser.observe(self._now, seen)
 
@@ -145,7 +144,7 @@ class Rule:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
         pays = gains > reading / _HORIZON
         drafts = is_able & (pays | self._on_trial)
-        self._is_forced = (drafts & ~pays).any()
+        self._is_forced = (drafts & ~pays).any() or not drafts.any()
         is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
         self._catching_up = self._catching_up + 1 if is_behind else 0
         return prices.budget * drafts

@@ -11,7 +11,7 @@ from vllm_ssd.control.ema import EMA, TINY
 from vllm_ssd.control.probe import Probe
 
 MEMORY = 96  # In steps. Matches come in bursts, and this spans a few of them.
-_MARGIN = 1.02  # Another width must be this much faster, or noise would switch them.
+_MARGIN = 1.03  # Another width must be this much faster, or noise would switch them.
 # The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
 # vocabulary of 152,000, and a step is bound by arithmetic long before.
 MOST_ROWS = 4096
@@ -64,10 +64,6 @@ class WidthChooser:
         self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1), MEMORY)
         self._rows = EMA(np.full(most, 0.0 if trims else 1.0), MEMORY)
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
-
-    def usual(self, seen: Round) -> Round:
-        """The round, with no more than the usual time besides its waits."""
-        return seen._replace(other_seconds=min(seen.other_seconds, self._other.mean))
 
     def observe(self, now: int, seen: Round) -> None:
         for average in (self._tokens, self._rows, self._wait_per_token, self._other):

@@ -61,7 +61,7 @@ class Meter:
         self._launched_at, self._resting = self._clock(), None
         drafting = self._launched_at - began
         if batch:
-            self._rule.observe_round(self._waited, drafting - self._waited + lost)
+            self._rule.observe_round(drafting - self._waited, self._waited, lost)
         if seconds:
             self._count_step(
                 size, sum(one.accepted for one in batch), seconds, drafting
@@ -127,7 +127,9 @@ class Meter:
         # With no request decoding, the engine may have been idle for a long time.
         if not (is_timed and size.decoding):
             return 0.0, 0.0
-        rule.observe_step(rows, seconds - lost)
+        # What a pass under way has taken is a guess, which is used only if it must be.
+        if is_idle or rule.setting.overlaps or not rule.setting.contention:
+            rule.observe_step(rows, seconds - lost)
         return seconds, lost
 
     def _take_passes(self) -> list[Read]:
