@@ -62,8 +62,11 @@ def test_the_estimate_follows_steps_with_prompts():
     ],
 )
 def test_the_advice_names_the_cause(profile, situation, options, said):
-    stats = run(profile, situation, **options).proposer.stats()
-    advice = advise(signs(Counter(stats)))
+    replay = run(profile, situation, **options)
+    replay.client.counters.reset()  # The log judges one stretch at a time.
+    for _ in range(100):
+        replay.step()
+    advice = advise(signs(Counter(replay.proposer.stats())))
     assert re.search(said, advice) if said else advice is None, advice
 
 

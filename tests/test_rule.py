@@ -156,9 +156,9 @@ def test_a_drafter_that_misses_its_deadline_is_no_longer_waited_for():
 def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
     chooser, step = WidthChooser(3, False, 0), Curve(100, 0.02)
     nothing, some = np.zeros(3), np.array([0.8, 0.5, 0.3])
-    chooser.observe(gap, Round(nothing[:1], np.ones(1), 0.003, 0.0))
+    chooser.observe(gap, Round(nothing[:1], 0.003, 0.0))
     for now in range(gap, gap + 20):
-        chooser.observe(now, Round(some, np.ones(3), 0.003, 0.0))
+        chooser.observe(now, Round(some, 0.003, 0.0))
     assert chooser.speeds(1, step)[3] == pytest.approx(
         2.6 / (step(4) + 0.003), rel=0.05
     )

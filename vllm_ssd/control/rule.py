@@ -58,7 +58,7 @@ class Rule:
     _prices: Prices
     _expected_wait: float  # The seconds of this step's waits, as they were priced.
     _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
-    _by_row: tuple[np.ndarray, np.ndarray]  # From `row_counts`, for `observe_round`.
+    _served: Round  # From `row_counts`, for `observe_round`.
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -101,10 +101,9 @@ class Rule:
         if self._is_forced or (self._is_probing and self._is_catching_up):
             self._charge_the_probe(lost + max(0, waits - self._expected_wait))
             lost = 0.0
-        # A wait that overran has changed the pass's curve, and will not be repeated.
-        seen = Round(*self._by_row, self._expected_wait, look_up + lost)
         if not self._is_catching_up:
-            self._chooser.observe(self._now, seen)
+            other = self._served.other_seconds + look_up + lost
+            self._chooser.observe(self._now, self._served._replace(other_seconds=other))
 
     # Within a step.
 
@@ -181,14 +180,16 @@ class Rule:
         """How many of each draft's tokens the target should verify."""
         prices, counts = self._prices, self._rows_that_pay(drafts)
         is_served = np.arange(prices.width) < counts[:, None]
-        is_computed = is_served | (not self.setting.trims)
-        tokens = drafts.chances * is_served
-        self._by_row = tokens.mean(axis=0), is_computed.mean(axis=0)
+        tokens = (drafts.chances * is_served).mean(axis=0)
+        seconds = (
+            prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0
+        )
+        # A wait that overran has changed the pass's curve, and will not be repeated.
+        self._served = Round(tokens, self._expected_wait, seconds)
         if not (self._is_probing and self.setting.trims):
             return counts
         more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
-        price = prices.of_rows[more.sum()] - prices.of_rows[counts.sum()]
-        self._charge_the_probe(price / prices.rate)
+        self._charge_the_probe(prices.of_rows[more.sum()] / prices.rate - seconds)
         return more
 
     # Between steps.

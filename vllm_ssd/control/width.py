@@ -41,13 +41,12 @@ class SchedulerFeedback(NamedTuple):
 
 
 class Round(NamedTuple):
-    """What a step's drafts gain and cost. The arrays have an entry for each row of the
-    width, which is a mean over the requests."""
+    """What a step's drafts gain and cost."""
 
-    tokens: np.ndarray  # The row's chance, or 0 where it is not served.
-    rows: np.ndarray  # 1 where the target computes it, even as filler.
+    tokens: np.ndarray  # [width]: each row's mean chance, with 0 where it is not served
     wait_seconds: float
-    other_seconds: float  # The look-up, and what the drafter took from the target.
+    # The look-up, what the drafter took from the target, and any trimmed drafts' rows.
+    other_seconds: float
 
 
 class WidthChooser:
@@ -62,29 +61,27 @@ class WidthChooser:
         self._widths, self._trims = [0, most] if trims else ladder(most), trims
         self.width, self.probe, self._observed_at = most, Probe(now), now
         self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1), MEMORY)
-        self._rows = EMA(np.full(most, 0.0 if trims else 1.0), MEMORY)
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
 
     def observe(self, now: int, seen: Round) -> None:
-        for average in (self._tokens, self._rows, self._wait_per_token, self._other):
+        for average in (self._tokens, self._wait_per_token, self._other):
             average.fade(now - self._observed_at)
         self._observed_at = now
-        tokens, rows, is_seen = np.zeros((3, self._widths[-1]))
+        tokens, is_seen = np.zeros((2, self._widths[-1]))
         width = len(seen.tokens)
-        tokens[:width], rows[:width], is_seen[:width] = seen.tokens, seen.rows, 1
+        tokens[:width], is_seen[:width] = seen.tokens, 1
         before = self._tokens.mean[width - 1]
         self._tokens.add(tokens, is_seen)
         if width and before > TINY:  # Unseen rows follow the last that was seen.
             self._tokens.mean[width:] *= self._tokens.mean[width - 1] / before
-        self._rows.add(rows, is_seen)
         self._wait_per_token.add(seen.wait_seconds, tokens.sum())
         self._other.add(seen.other_seconds)
 
     def speeds(self, batch: int, step: Curve) -> np.ndarray:
         """The batch's tokens a second, at each width from 0 to K."""
         gained = np.minimum.accumulate(self._tokens.mean).cumsum()
-        seconds = step(batch * (1 + self._rows.mean.cumsum()))
-        seconds += self._wait_per_token.mean * gained + self._other.mean
+        rows = batch if self._trims else batch * (2 + np.arange(len(gained)))
+        seconds = step(rows) + self._wait_per_token.mean * gained + self._other.mean
         return batch * np.append(1 / step(batch), (1 + gained) / seconds)
 
     def choose(self, batch: int, step: Curve) -> int:
