@@ -165,8 +165,11 @@ def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
 
 
 def test_stalled_passes_do_not_end_drafting():
-    grown = run(started(DEAR_ROWS, ONE._replace(stalls=0.03)), 300)
-    assert grown["drafts"] > 0.9 * 300
+    steady, stalling = (
+        run(started(DEAR_ROWS, ONE._replace(stalls=share), 30), 300)["drafts"]
+        for share in (0.0, 0.03)
+    )
+    assert steady - stalling < 15
 
 
 def test_one_outlier_is_left_out_and_two_are_a_change():

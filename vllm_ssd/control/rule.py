@@ -22,7 +22,7 @@ _HORIZON = 256
 _READ_MARGIN = 0.5
 # A pass may grow to this many times the shortest. A longer one would hold up the next,
 # which goes a level deeper.
-_LONGEST_PASS = 3
+_LONGEST_PASS = 2
 
 
 class Setting(NamedTuple):
@@ -58,7 +58,8 @@ class Rule:
     _prices: Prices
     _expected_wait: float  # The seconds of this step's waits, as they were priced.
     _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
-    _served: Round  # From `row_counts`, for `observe_round`.
+    # From `row_counts`, for `observe_round`: each row's tokens, and the rows' seconds.
+    _served: tuple[np.ndarray, float]
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -102,8 +103,10 @@ class Rule:
             self._charge_the_probe(lost + max(0, waits - self._expected_wait))
             lost = 0.0
         if not self._is_catching_up:
-            other = self._served.other_seconds + look_up + lost
-            self._chooser.observe(self._now, self._served._replace(other_seconds=other))
+            tokens, row_seconds = self._served
+            other = (row_seconds + look_up + lost) / self.step_seconds(self._batch)
+            # A wait that overran has changed the pass's curve, so it will not recur.
+            self._chooser.observe(self._now, Round(tokens, self._expected_wait, other))
 
     # Within a step.
 
@@ -184,8 +187,7 @@ class Rule:
         seconds = (
             prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0
         )
-        # A wait that overran has changed the pass's curve, and will not be repeated.
-        self._served = Round(tokens, self._expected_wait, seconds)
+        self._served = tokens, seconds
         if not (self._is_probing and self.setting.trims):
             return counts
         more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))

@@ -45,8 +45,9 @@ class Round(NamedTuple):
 
     tokens: np.ndarray  # [width]: each row's mean chance, with 0 where it is not served
     wait_seconds: float
-    # The look-up, what the drafter took from the target, and any trimmed drafts' rows.
-    other_seconds: float
+    # In plain steps, so that it holds when the machine's speed changes: the look-up,
+    # what the drafter took from the target, and any trimmed drafts' rows.
+    other_time: float
 
 
 class WidthChooser:
@@ -75,13 +76,14 @@ class WidthChooser:
         if width and before > TINY:  # Unseen rows follow the last that was seen.
             self._tokens.mean[width:] *= self._tokens.mean[width - 1] / before
         self._wait_per_token.add(seen.wait_seconds, tokens.sum())
-        self._other.add(seen.other_seconds)
+        self._other.add(seen.other_time)
 
     def speeds(self, batch: int, step: Curve) -> np.ndarray:
         """The batch's tokens a second, at each width from 0 to K."""
         gained = np.minimum.accumulate(self._tokens.mean).cumsum()
         rows = batch if self._trims else batch * (2 + np.arange(len(gained)))
-        seconds = step(rows) + self._wait_per_token.mean * gained + self._other.mean
+        seconds = step(rows) + self._wait_per_token.mean * gained
+        seconds += self._other.mean * step(batch)
         return batch * np.append(1 / step(batch), (1 + gained) / seconds)
 
     def choose(self, batch: int, step: Curve) -> int:

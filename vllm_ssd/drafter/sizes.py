@@ -6,7 +6,7 @@ from vllm_ssd.tree.grower import CHILDREN, Limits, tree_depth
 BLOCK_SIZE = 16
 _NODES_A_REQUEST, _MAX_NODES = 256, 4096
 # A CPU's pass grows with each row, so a node must be likelier to repay it there.
-_CPU_FLOOR, _GPU_FLOOR = 0.01, 0.004
+_CPU_FLOOR, _GPU_FLOOR = 0.01, 0.002
 _MOST_CHILDREN = 33
 
 

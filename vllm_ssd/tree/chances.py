@@ -22,7 +22,7 @@ _BOOST = np.array([1, 1.2, 1.6, 2.5, 4, 6, 1])
 _ADDED = np.array([0, 0.005, 0.01, 0.02, 0.03, 0.03, 0])
 _CELLS = len(_BOOST) * (len(_EDGES) + 1)
 _GUESS_WEIGHT = 3
-_MEMORY, _REQUEST_MEMORY = 500, 32  # In tokens.
+_MEMORY, _REQUEST_MEMORY = 1500, 32  # In tokens.
 _LEAST, _MOST = 1e-4, 0.99
 
 
