@@ -186,7 +186,7 @@ def _largest_steps(config, scheduler):
     limits, width = config.scheduler_config, config.num_speculative_tokens
     if not (widths := scheduler.dynamic_sd_lookup):
         return [(limits.max_num_seqs, width)]
-    widths.wish = widths.wish._replace(width=width, batch=limits.max_num_seqs)
+    widths.feedback = widths.feedback._replace(width=width, batch=limits.max_num_seqs)
     most_requests = {
         widths[batch]: batch
         for batch in range(1, limits.max_num_seqs + 1)

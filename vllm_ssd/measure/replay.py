@@ -138,7 +138,7 @@ class Replay(Pair):
         self._branches = options.shape != "chain" and not options.needs_chains
         self._fixed_width = None if options.fallback == "auto" else width
         # Async scheduling hears of a width one step later than synchronous does.
-        self._wishes = deque([SchedulerFeedback(width, 8)] * (1 + profile.is_gpu))
+        self._feedback = deque([SchedulerFeedback(width, 8)] * (1 + profile.is_gpu))
         self._busy_seconds = self._look_up_seconds = 0.0
         self._is_waiting = False
         load = Load({}, options, SLOTS, width, 0, VOCAB, False)
@@ -238,8 +238,8 @@ class Replay(Pair):
         return Verified(slot, new, accepted, one.scheduled, one.number)
 
     def _propose(self, batch: list[Verified], size: StepSize) -> None:
-        is_async, wish = self._profile.is_gpu, self._wishes.popleft()
-        width = wish.width_for(len(batch)) if is_async else wish.width
+        is_async, feedback = self._profile.is_gpu, self._feedback.popleft()
+        width = feedback.width_for(len(batch)) if is_async else feedback.width
         if self._fixed_width is not None:
             width = self._fixed_width
         counts = [0] * len(batch)
@@ -252,7 +252,7 @@ class Replay(Pair):
         for one, count in zip(self.running.values(), counts, strict=True):
             one.scheduled = width if is_async else count
         width = self.proposer.next_width()
-        self._wishes.append(SchedulerFeedback(width, len(batch)))
+        self._feedback.append(SchedulerFeedback(width, len(batch)))
 
     def _guess(self, number: int, position: int) -> tuple[np.ndarray, np.ndarray]:
         text = self._texts[number]

@@ -23,10 +23,10 @@ class MasksTrees:
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         step, output = scheduler_output, model_runner_output
-        if step.has_structured_output_requests and (wish := feedback_in(output)):
+        if step.has_structured_output_requests and (feedback := feedback_in(output)):
             for name in step.num_scheduled_tokens:
                 if request := self.requests.get(name):
-                    parents = wish.parents.get(name, [])
+                    parents = feedback.parents.get(name, [])
                     is_chain = parents == list(range(len(parents)))
                     request.ssd_parents = None if is_chain else parents
         return super().update_from_output(step, output)  # type: ignore[misc]

@@ -130,14 +130,12 @@ class SSDSpeculator(BaseSpeculator):
         self._cores.borrow(False)
         wanted = self._wanted._replace(shapes=bool(trees))
         own = self.source.draft(Outcome(batch, num_sampled, seeds), width, wanted)
-        draft = Draft._make(
-            x if x is None else get_tp_group().broadcast(x) for x in own
-        )
+        share = get_tp_group().broadcast
+        draft = Draft._make(part if part is None else share(part) for part in own)
         if not (self._trims and self._is_serving):
             # Filler must be a valid id: -1 would crash the target's embedding.
-            draft = draft._replace(
-                tokens=torch.where(draft.tokens < 0, last, draft.tokens)
-            )
+            filled = torch.where(draft.tokens < 0, last, draft.tokens)
+            draft = draft._replace(tokens=filled)
         self._hand_over(draft, batch)
         prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
         self._cores.borrow(bool((prefilled < batch.prefill_len_np).any()))

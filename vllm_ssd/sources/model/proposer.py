@@ -65,9 +65,8 @@ class Proposer:
         # On shared hardware, reading the prompt now would delay the first token.
         reads_now = bool(self._width) and not self.rule.setting.contention
         root = np.uint64(FIRST_KEY).tobytes()  # The target is at work on that node.
-        request.aim = self._aim(
-            request, self.rule.setting.budget * reads_now, 0.0, root
-        )
+        budget = self.rule.setting.budget if reads_now else 0
+        request.aim = self._aim(request, budget, 0.0, root)
         self.client.add(request)
 
     def remove(self, slot: int) -> None:

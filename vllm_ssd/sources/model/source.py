@@ -69,28 +69,21 @@ class ModelSource(Source):
         with gpu_sync_allowed():
             verified = self._verified(outcome)
         size, indices = _size_of(batch), np.array(list(verified), np.int64)
-        requests, drafts, counts = self.proposer.propose(
-            [*verified.values()], size, width
-        )
+        outcomes = list(verified.values())
+        requests, drafts, counts = self.proposer.propose(outcomes, size, width)
         served = which, columns = np.nonzero(np.arange(width) < counts[:, None])
         places = indices[which], columns
         tokens[places], parents[places] = drafts.tokens[served], drafts.parents[served]
         chances[places] = drafts.chances[served] / drafts.parent_chances[served]
-        for at in range(len(indices)) if extras.size else ():
-            _copy_extras(
-                requests[at], drafts.rows[at, : counts[at]], extras[indices[at]]
-            )
 
-        ids = [batch.req_ids[row] for row in verified]
-        trees = {}
-        if batch.has_structured_output_reqs:
-            pairs = zip(ids, requests, strict=True)
-            trees = {
-                id: one.draft["parent"].tolist() for id, one in pairs if one.branches
-            }
-        self._begin_verification(
-            batch, dict(zip(ids, counts.tolist(), strict=True)), trees
-        )
+        rows, trees = {}, {}
+        for at, (index, request) in enumerate(zip(verified, requests, strict=True)):
+            rows[batch.req_ids[index]] = len(request.draft)
+            if request.branches and batch.has_structured_output_reqs:
+                trees[batch.req_ids[index]] = request.draft["parent"].tolist()
+            if extras.size:
+                _copy_extras(request, drafts.rows[at, : counts[at]], extras[index])
+        self._begin_verification(batch, rows, trees)
 
     def _remove(self, ids: Iterable[str]) -> None:
         for slot in (self._slots.pop(one) for one in ids if one in self._slots):
