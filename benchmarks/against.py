@@ -48,6 +48,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--hardware", nargs="+", choices=_SETTINGS, default=_SETTINGS)
+    parser.add_argument("--loads", nargs="+", type=int, help="in place of the usual")
     parser.set_defaults(max_tokens=64)
     args = parser.parse_args()
     checkouts = Path(__file__).resolve().parents[1], args.other.resolve()
@@ -56,7 +57,7 @@ def main() -> None:
     # Each turn has prompts from all three files.
     texts = [texts[24 * (n % 3) + n // 3] for n in range(len(texts))]
     for hardware in args.hardware:
-        options, loads = _SETTINGS[hardware]
+        options, loads = _SETTINGS[hardware][0], args.loads or _SETTINGS[hardware][1]
         spec = {"method": "ssd", "model": args.draft, "speculator_options": options}
         sizes = {"max_model_len": 768, "max_num_seqs": max(loads)}
         engines = [start(path, args.model, spec, sizes) for path in checkouts]

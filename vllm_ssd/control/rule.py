@@ -15,8 +15,9 @@ from vllm_ssd.control.ema import EMA
 from vllm_ssd.control.width import MEMORY, Round, WidthChooser
 from vllm_ssd.tree.drafts import Drafts
 
-# The steps that a request is taken to have left, which must repay reading its prompt.
-_HORIZON = 256
+# A first guess at an answer's tokens, and the memory of their average. An answer's
+# gains must repay reading its prompt.
+_ANSWER_TOKENS = 256
 # A node is read at this share of the chance that would pay. It adds little to a pass,
 # and its best child may be far likelier than the average one.
 _READ_MARGIN = 0.5
@@ -65,6 +66,7 @@ class Rule:
         self.setting = setting
         self.step_seconds = Curve(setting.target_knee, seconds=1.0)
         self._now, self._batch = 0, 1  # Time is counted in steps here.
+        self._answer_tokens = EMA(_ANSWER_TOKENS, _ANSWER_TOKENS)
         self.drafter_changed()
 
     def drafter_changed(self) -> None:
@@ -95,6 +97,10 @@ class Rule:
             seconds - self._pass_seconds(rows), self.step_seconds(self._batch)
         )
         self._round_trip.add(max(0.0, longer_by))
+
+    def observe_answer(self, tokens: int) -> None:
+        """Each counts by its length, so that a few very short ones change little."""
+        self._answer_tokens.observe(tokens * tokens, tokens)
 
     def observe_round(self, look_up: float, waits: float, lost: float) -> None:
         """The seconds that it took to make the drafts that `row_counts` last saw, and
@@ -133,7 +139,8 @@ class Rule:
         """
         prices, contention, batch = self._prices, self.setting.contention, self._batch
         price = prices.rate * self._wait_seconds(batch) / batch
-        price += _cheapest_row(prices.of_rows)
+        # A few spare rows in a kernel's tile are no reason to draft for a whole batch.
+        price += _cheapest_row(prices.of_rows[::batch]) / batch
         if self.setting.overlaps and not contention:
             price = 0.0  # These drafts cost the target nothing unless it uses them.
         chains = prices.acceptance[:, None] ** np.arange(1, prices.width + 1)
@@ -144,7 +151,7 @@ class Rule:
         self._on_trial = np.zeros(batch, dtype=bool)
         if self._is_probing:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
-        pays = gains > reading / _HORIZON
+        pays = gains > reading / self._answer_tokens.mean
         drafts = is_able & (pays | self._on_trial)
         self._is_forced = (drafts & ~pays).any() or not drafts.any()
         is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
@@ -216,7 +223,7 @@ class Rule:
     @property
     def _is_catching_up(self) -> bool:
         """Such rounds say nothing of drafting, unless the drafter never catches up."""
-        return 0 < self._catching_up <= _HORIZON
+        return 0 < self._catching_up <= _ANSWER_TOKENS
 
     @property
     def _is_probing(self) -> bool:

@@ -27,4 +27,5 @@ class Request:
     is_behind: bool = False  # The drafter has no room for it, or is catching up.
     sent: int = 0  # Tokens that the drafter has been told.
     added_at: int = 0  # The count of messages, with the one that added it.
+    arrival: tuple[int, int] = (0, 0)  # The engine's steps by then, and its own tokens.
     last_round: int = 0  # The last that it was in, or 0 before its first.

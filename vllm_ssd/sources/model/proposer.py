@@ -40,7 +40,7 @@ class Proposer:
         self.client, self._options, self._setting = client, options, setting
         self._matches, self.trace, self._clock = matches, trace, clock
         # With pipeline stages, a running request is in only some of the rounds.
-        self._idle_rounds, self._round = 2 * stages, 0
+        self._idle_rounds, self._round, self._steps = 2 * stages, 0, 0
         self.requests: dict[int, Request] = {}  # By slot.
         # The last step's width, and its requests that sampled.
         self._width, self._sampled, self._changes = setting.width, 0, 0
@@ -61,6 +61,7 @@ class Proposer:
     def add(self, slot: int, request: Request) -> None:
         self.remove(slot)
         self.requests[slot] = request
+        request.arrival = self._steps, len(request.tokens)
         self._matches.start(slot, request.tokens, request.scope.of_answers)
         # On shared hardware, reading the prompt now would delay the first token.
         reads_now = bool(self._width) and not self.rule.setting.contention
@@ -74,6 +75,10 @@ class Proposer:
             self.client.remove(request)
             self._matches.end(slot)
             self.rule.acceptance.forget(slot)
+            # The tokens from steps at width 0 may not have been seen.
+            steps, tokens = request.arrival
+            length = max(self._steps - steps, len(request.tokens) - tokens)
+            self.rule.observe_answer(length)
 
     def propose(self, batch: list[Verified], size: StepSize, width: int) -> Served:
         """`batch` and `size` are of the step that has ended, and `width` the next's."""
@@ -109,6 +114,7 @@ class Proposer:
 
     def next_width(self) -> int:
         """What to ask the scheduler for. Call it once in each step."""
+        self._steps += 1
         if not any(request.cap for request in self.requests.values()):
             return 0
         return self.rule.end_step(self._sampled) if self._sampled else self._width
