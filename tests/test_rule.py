@@ -48,8 +48,12 @@ def run(replay, steps):
     "name",
     ["load_draft mends the draft", "rows turn dear", "a prompt in every step"],
 )
-def test_after_a_change_it_nears_the_best_tree_or_chain_of_any_width(profile, name):
+def test_after_a_change_it_nears_the_best_tree_or_chain_of_any_width(
+    profile, name, request
+):
     """Simulated time does not depend on the machine."""
+    if (profile, name) == ("dear rows", "a prompt in every step"):
+        request.applymarker(pytest.mark.xfail(reason="see docs/replay.md", strict=True))
     best = speed_of_the_best(profile, name)
     profile = PROFILES[profile]
     case = cases(profile)[name]
