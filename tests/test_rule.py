@@ -186,6 +186,13 @@ def test_one_outlier_is_left_out_and_two_are_a_change():
     assert curve(4) == pytest.approx(0.15)
 
 
+def test_a_curve_learns_a_shape_far_from_its_first_guess():
+    curve = Curve(knee=10_000, seconds=1.0)
+    for rows in ([16] * 20 + [8] * 4) * 2 + [16] * 4:
+        curve.observe(rows, rows / 100)
+    assert curve(8) == pytest.approx(0.08, rel=0.1)
+
+
 @pytest.mark.parametrize("lost_in_a_step", [0.0, 0.5, 20.0])
 def test_probes_go_on_but_lose_at_most_a_fiftieth(lost_in_a_step):
     probe, lost, last, steps = Probe(0), 0.0, 0, 50_000

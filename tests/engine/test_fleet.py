@@ -229,7 +229,7 @@ def test_the_drafter_outlives_whatever_a_guest_says(drafter, local, engines, cha
         for index, message in enumerate(messages):
             if index == bad:
                 channel.sent += 1
-                channel._socket.send(spoilt(rng, message))
+                channel.socket.send(spoilt(rng, message))
             else:
                 channel.send(message)
 

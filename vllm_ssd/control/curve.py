@@ -16,9 +16,8 @@ _KNOTS = np.array(
 )
 # These four are standard deviations of a time's logarithm.
 _NOISE = 0.06  # Steps on a busy CPU vary by about this much.
-_SHAPE_DOUBT = (
-    0.2  # Doubling the rows adds from 0 to 0.7, and the first guess is rough.
-)
+# Doubling the rows may add up to 0.7, which must not look like an outlier.
+_SHAPE_DOUBT = 0.3
 _SCALE_DRIFT = 0.02  # In a step. Contexts grow, and other programs come and go.
 _SHAPE_DRIFT = 0.004  # In a step. A probe then outweighs what the last probe found.
 _OUTLIER = 2.5  # Noise alone is this many deviations off once in eighty steps.
