@@ -74,7 +74,7 @@ def beside_a_stream_of_prompts(llm):
     from vllm import SamplingParams
 
     core, proposer, widths = llm.llm_engine, proposer_of(llm), []
-    begin(llm, row=0.1 * pace.STEP_SECONDS)
+    begin(llm, row=0.5 * pace.STEP_SECONDS)
     params = SamplingParams(**PARAMS, ignore_eos=True)
     for answered in random_prompts(5, 6, 7, 8):
         core.add_request("answer", answered, params)
