@@ -24,6 +24,7 @@ def signs(grown: Mapping[str, float]) -> dict[str, float | None]:
         "hit_rate": ratio("hits", "lookups"),
         "late_share": ratio("late", "hits"),
         "awaited_share": ratio("wait_seconds", "drafter_round_seconds"),
+        "lookups_per_round": ratio("lookups", "drafter_rounds"),
         "accepted_per_draft": ratio("accepted_tokens", "drafts"),
     }
 
@@ -56,7 +57,10 @@ def _why_not(found: Signs) -> str:
             "the drafter is still reading prompts, or has no room for the requests. "
             "Lower max_num_seqs, or give it hardware of its own with 'draft_device'."
         )
-    if (accepted := found.get("accepted_per_draft")) is not None and accepted < 0.4:
+    # A large batch that rests has drafts only in probes, and most of those are matches.
+    is_judged = not (exceeds("resting_share", 0.5) and exceeds("lookups_per_round", 4))
+    accepted = found.get("accepted_per_draft")
+    if is_judged and accepted is not None and accepted < 0.4:
         return "the target rejects most drafts. Choose a draft that suits this text."
     if exceeds("wait_share", 0.2):
         return (
