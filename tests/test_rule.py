@@ -76,7 +76,7 @@ def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does():
         replay.step()
         rows.append([len(replay.proposer.requests[slot].draft) for slot in (0, 1)])
     hopeless, good = np.mean(rows[5:], axis=0)
-    assert 5 * hopeless < good
+    assert 7.5 * hopeless < good
 
 
 @pytest.mark.parametrize("overlap", ["auto", True])
@@ -137,7 +137,7 @@ def test_a_slow_link_is_seldom_waited_for():
             return answered
 
         replay.client.wait_for_pass = wait_and_travel
-        assert run(replay, 200)["tokens"] > 500
+        assert run(replay, 200)["tokens"] > 600
         return count
 
     assert 4 * waits(0.4) < waits(0.0)
