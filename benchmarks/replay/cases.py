@@ -85,6 +85,12 @@ def _sure(text: Text) -> Text:
     return text._replace(probs=cubes / cubes.sum(axis=1, keepdims=True))
 
 
+def _shortened(text: Text) -> Text:
+    """Its answer ends after 64 tokens, as in a benchmark."""
+    tokens = text.tokens[: text.prompt_len + 64]
+    return Text(tokens, text.candidates[:64], text.probs[:64])
+
+
 @cache
 def texts(temperature: int) -> tuple[Text, ...]:
     with np.load(TRACE) as trace:
@@ -108,11 +114,13 @@ def cases(profile: Profile) -> dict[str, Case]:
     dear = one._replace(row_seconds=0.3 * profile.step(1))
     busy = one._replace(batch=4, prompt_rows=128 if profile.is_gpu else 16)
     slow = one._replace(pass_slowdown=20)
+    short = tuple(map(_shortened, texts(0)))
     steady = {
         "1 request": one,
         "temperature 1": Situation(texts(1)),
         "4 requests": one._replace(batch=4),
         "16 requests": one._replace(batch=16),
+        "closed batches of 16": Situation(short, batch=16, is_closed=True),
         "half are hopeless": one._replace(batch=4, useless=0.5),
         "passes stall": one._replace(stalls=0.03),
         "an overconfident draft": Situation(tuple(map(_sure, texts(1))), batch=4),

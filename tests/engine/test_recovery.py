@@ -91,10 +91,6 @@ def beside_a_stream_of_prompts(llm):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(
-    reason="The width stays at 15, probably because a request that ends with its first "
-    "token counts in the batch, so rows are priced where no step has been timed."
-)
 def test_it_learns_from_steps_that_hold_prompts(engine):
     widths, stats = engine.run(beside_a_stream_of_prompts)
     assert stats["steps"] < len(widths) / 4

@@ -5,7 +5,8 @@ and add expected tokens. A *price* is the tokens that the batch would make in th
 See docs/algorithm.md.
 """
 
-from typing import NamedTuple
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,7 @@ class Rule:
         self.setting = setting
         self.step_seconds = Curve(setting.target_knee, seconds=1.0)
         self._now, self._batch = 0, 1  # Time is counted in steps here.
+        self._prompt_rows = deque([0], maxlen=2)  # In the last two steps.
         self._answer_tokens = EMA(_ANSWER_TOKENS, _ANSWER_TOKENS)
         self.drafter_changed()
 
@@ -82,8 +84,9 @@ class Rule:
 
     # What is measured.
 
-    def observe_step(self, rows: int, seconds: float) -> None:
-        if self.step_seconds.observe(rows, seconds):
+    def observe_step(self, rows: int, prompt_rows: int, seconds: float) -> None:
+        self._prompt_rows.append(prompt_rows)
+        if self.step_seconds.observe(rows + prompt_rows, seconds):
             self._chooser.probe.hasten()
 
     def observe_pass(self, rows: int, seconds: float) -> None:
@@ -118,9 +121,9 @@ class Rule:
 
     def begin(self, slots: list[int], width: int) -> None:
         batch = self._batch = len(slots)
-        speeds = self._chooser.speeds(batch, self.step_seconds)
+        speeds = self._chooser.speeds(batch, self._next_step)
         rate = max(speeds[0], speeds[min(width, self._chooser.width)])
-        seconds = self.step_seconds(batch + np.arange(1 + batch * width))
+        seconds = self._next_step(batch + np.arange(1 + batch * width))
         rows = rate * (seconds - seconds[0])
         row = _cheapest_row(rows) if self.setting.trims else 0.0
         passes = self._pass_seconds(batch * np.arange(1, self.setting.budget + 2))
@@ -209,7 +212,7 @@ class Rule:
         self._now, self._batch = self._now + 1, batch
         self._round_trip.fade()
         self._chooser.probe.advance(self._now, self._is_catching_up)
-        width = self._chooser.choose(batch, self.step_seconds)
+        width = self._chooser.choose(batch, self._next_step)
         self._catching_up *= bool(width)
         return width
 
@@ -229,6 +232,12 @@ class Rule:
     def _is_probing(self) -> bool:
         """Whether this step drafts more than pays, to measure what that gives."""
         return self._chooser.probe.direction > 0
+
+    def _next_step(self, rows: Any) -> Any:
+        """Its seconds for the batch. If prompts keep coming, a draft's rows cost what
+        they add on top of those."""
+        step, prompts = self.step_seconds, min(self._prompt_rows)
+        return step(rows + prompts) - step(self._batch + prompts) + step(self._batch)
 
     def _charge_the_probe(self, seconds: float) -> None:
         self._chooser.probe.charge(seconds / self.step_seconds(self._batch))

@@ -1,12 +1,11 @@
 """Between steps: the width with the most tokens a second, for each batch size."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm_ssd.control.acceptance import FIRST_GUESS
-from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.ema import EMA, TINY
 from vllm_ssd.control.probe import Probe
 
@@ -15,6 +14,8 @@ _MARGIN = 1.03  # Another width must be this much faster, or noise would switch 
 # The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
 # vocabulary of 152,000, and a step is bound by arithmetic long before.
 MOST_ROWS = 4096
+
+Seconds = Callable[[Any], Any]  # Of a step, by its rows.
 
 
 def ladder(width: int) -> list[int]:
@@ -61,7 +62,9 @@ class WidthChooser:
         # Where each request gets just the rows that pay, a limit on them gains nothing.
         self._widths, self._trims = [0, most] if trims else ladder(most), trims
         self.width, self.probe, self._observed_at = most, Probe(now), now
-        self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1), MEMORY)
+        # Rows are priced at the rate that this gives. If a guess made that too high,
+        # trimmed drafts would get no rows, so they begin from plain decoding's rate.
+        self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1) * (not trims), MEMORY)
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
 
     def observe(self, now: int, seen: Round) -> None:
@@ -78,7 +81,7 @@ class WidthChooser:
         self._wait_per_token.add(seen.wait_seconds, tokens.sum())
         self._other.add(seen.other_time)
 
-    def speeds(self, batch: int, step: Curve) -> np.ndarray:
+    def speeds(self, batch: int, step: Seconds) -> np.ndarray:
         """The batch's tokens a second, at each width from 0 to K."""
         gained = np.minimum.accumulate(self._tokens.mean).cumsum()
         rows = batch if self._trims else batch * (2 + np.arange(len(gained)))
@@ -86,7 +89,7 @@ class WidthChooser:
         seconds += self._other.mean * step(batch)
         return batch * np.append(1 / step(batch), (1 + gained) / seconds)
 
-    def choose(self, batch: int, step: Curve) -> int:
+    def choose(self, batch: int, step: Seconds) -> int:
         """The fastest width, or its neighbour during a probe."""
         speeds = self.speeds(batch, step)
         best = self._widths[speeds[self._widths].argmax()]

@@ -56,6 +56,7 @@ class Situation(NamedTuple):
 
     texts: Sequence[Text]
     batch: int = 1  # A request arrives as soon as another ends.
+    is_closed: bool = False  # Or the next batch arrives once the whole batch has ended.
     useless: float = 0.0  # The share of requests whose draft is sure and wrong.
     drafter_is_dead: bool = False
     prompt_rows: int = 0  # Those of other prompts, in every step.
@@ -196,6 +197,8 @@ class Replay(Pair):
 
     def _admit(self) -> None:
         situation = self._situation
+        if situation.is_closed and self.running:
+            return
         free = (slot for slot in range(SLOTS) if slot not in self.running)
         for slot in itertools.islice(free, situation.batch - len(self.running)):
             number = len(self._texts)

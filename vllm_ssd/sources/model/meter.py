@@ -30,7 +30,7 @@ class StepSize(NamedTuple):
     decoding: int  # Requests that were past their prompts.
     rows: int  # Theirs, with drafts and filler.
     prompt_rows: int = 0
-    ended_prompts: int = 0  # Requests that got their first token.
+    ended_prompts: int = 0  # Requests that got their first token, and will go on.
 
 
 class Meter:
@@ -118,7 +118,7 @@ class Meter:
     def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
         """Gives the step's seconds, and those that the drafter caused; 0 if unknown."""
         seconds, rule = self._clock() - self._launched_at, self._rule
-        is_idle, rows = self._client.is_idle(), size.rows + size.prompt_rows
+        is_idle = self._client.is_idle()
         busy = sum(one.seconds for one in self._take_passes())
         # On one device the two take turns, so the target keeps half of its speed.
         lost = min(
@@ -129,7 +129,7 @@ class Meter:
             return 0.0, 0.0
         # What a pass under way has taken is a guess, which is used only if it must be.
         if is_idle or rule.setting.overlaps or not rule.setting.contention:
-            rule.observe_step(rows, seconds - lost)
+            rule.observe_step(size.rows, size.prompt_rows, seconds - lost)
         return seconds, lost
 
     def _take_passes(self) -> list[Read]:

@@ -41,12 +41,14 @@ class ModelSource(Source):
 
     def rest(self, batch: InputBatch) -> None:
         self.proposer.trace.end("verify")
-        self.proposer.rest(_size_of(batch))
+        self.proposer.rest(self._size_of(batch))
         self._begin_verification(batch, {}, {})
 
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         # Preemption calls no hook, so the slot or the id may still be in use here.
         self._remove([self._ids.get(slot, ""), new.req_id])
+        if new.sampling_params.max_tokens == 1:  # As in scoring. It never has a draft.
+            return
         self._slots[new.req_id], self._ids[slot] = slot, new.req_id
         self.proposer.add(slot, request_of(new, slot, self._states, branches))
 
@@ -68,7 +70,7 @@ class ModelSource(Source):
         self._remove(self._slots.keys() - self._states.req_id_to_index.keys())
         with gpu_sync_allowed():
             verified = self._verified(outcome)
-        size, indices = _size_of(batch), np.array(list(verified), np.int64)
+        size, indices = self._size_of(batch), np.array(list(verified), np.int64)
         outcomes = list(verified.values())
         requests, drafts, counts = self.proposer.propose(outcomes, size, width)
         served = which, columns = np.nonzero(np.arange(width) < counts[:, None])
@@ -109,14 +111,24 @@ class ModelSource(Source):
         outcomes = torch.cat((starts, num_sampled[:, None], seeds[slots, None], new), 1)
         scheduled, verified = batch.num_draft_tokens_per_req, {}
         for row, (start, count, seed, *tokens) in enumerate(self._to_host(outcomes)):
-            if count:
-                slot, tokens = int(batch.idx_mapping_np[row]), tokens[:count]
+            slot, tokens = int(batch.idx_mapping_np[row]), tokens[:count]
+            if count and slot in self._ids:
                 # Steps at width 0 were not looked at.
                 if (known := len(self.proposer.requests[slot].tokens)) < start:
                     tokens = history[slot, known:start].tolist() + tokens
                 drafted = 0 if scheduled is None else int(scheduled[row])
                 verified[row] = Verified(slot, tokens, count - 1, drafted, seed)
         return verified
+
+    def _size_of(self, batch: InputBatch) -> StepSize:
+        if not batch.has_prefill:
+            return StepSize(batch.num_reqs, batch.num_tokens)
+        read, prompts = batch.num_computed_prefill_tokens_np, batch.prefill_len_np
+        rows = int(batch.num_scheduled_tokens[read >= prompts].sum())
+        ends = (read < prompts) & (read + batch.num_scheduled_tokens >= prompts)
+        ended = sum(slot in self._ids for slot in batch.idx_mapping_np[ends].tolist())
+        decoding = int((read >= prompts).sum())
+        return StepSize(decoding, rows, batch.num_tokens - rows, ended)
 
     def _to_host(self, tensor: Tensor) -> list[list[int]]:
         """While a GPU verifies, the drafter's messages are taken in."""
@@ -162,16 +174,6 @@ class ConnectedSource(ModelSource):
 
     def _connect(self) -> Drafters:
         raise NotImplementedError
-
-
-def _size_of(batch: InputBatch) -> StepSize:
-    if not batch.has_prefill:
-        return StepSize(batch.num_reqs, batch.num_tokens)
-    is_decoding = batch.num_computed_prefill_tokens_np >= batch.prefill_len_np
-    rows = int(batch.num_scheduled_tokens[is_decoding].sum())
-    read = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
-    ended = int((~is_decoding & (read >= batch.prefill_len_np)).sum())
-    return StepSize(int(is_decoding.sum()), rows, batch.num_tokens - rows, ended)
 
 
 def _copy_extras(request: Request, parents: np.ndarray, extras: np.ndarray) -> None:
