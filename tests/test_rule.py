@@ -180,10 +180,8 @@ def test_one_outlier_is_left_out_and_two_are_a_change():
     curve = Curve(knee=12, seconds=1.0)
     for _ in range(20):
         curve.observe(4, 0.1)
-    assert not curve.observe(4, 1.0) and not curve.observe(4, 0.1)
-    assert curve(4) == pytest.approx(0.1)
-    assert [curve.observe(4, 0.15) for _ in range(2)] == [False, True]
-    assert curve(4) == pytest.approx(0.15)
+    estimates = [curve.observe(4, time) or curve(4) for time in (1.0, 0.1, 0.15, 0.15)]
+    assert estimates == pytest.approx([0.1, 0.1, 0.1, 0.15])
 
 
 def test_a_curve_learns_a_shape_far_from_its_first_guess():

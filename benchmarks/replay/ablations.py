@@ -79,14 +79,11 @@ ABLATIONS = {
         _CHEAP, "4 requests", rule, "_LONGEST_PASS", math.inf
     ),
     "Probes": Ablation(_SHARED, "the draft turns useful", Probe, "advance", _nothing),
-    "Probing sooner after a change": Ablation(
-        _OWN, "rows turn dear", Probe, "hasten", _nothing
-    ),
     "The limit on a rise in cost": Ablation(
         _DEAR, "passes stall", curve, "_LARGEST_RISE", math.inf
     ),
     "Leaving outliers out": Ablation(
-        _DEAR, "passes turn quick", curve, "_OUTLIER", math.inf
+        _OWN, "the engine pauses", curve, "_OUTLIER", math.inf
     ),
     "The round trip": Ablation(_CHEAP, "16 requests", Rule, "observe_wait", _nothing),
     "The acceptance rate": Ablation(_SHARED, _USELESS, Acceptance, "observe", _nothing),
@@ -94,7 +91,7 @@ ABLATIONS = {
         _SHARED, _MIXED, Acceptance, "__getitem__", lambda self, _: self._engine.mean
     ),
     "The calibration table": Ablation(
-        _DEAR, "an overconfident draft", chances.Chances, "observe", _uncalibrated
+        _CHEAP, "a timid draft", chances.Chances, "observe", _uncalibrated
     ),
     "A factor for each request": Ablation(
         _OWN, "half are hopeless", chances.Chances, "observe", _unweighted

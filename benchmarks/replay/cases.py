@@ -79,10 +79,10 @@ class Case(NamedTuple):
         return first, first + 2000 + 250 * self.after.batch
 
 
-def _sure(text: Text) -> Text:
-    """As if the draft's logits were three times as large."""
-    cubes = text.probs**3
-    return text._replace(probs=cubes / cubes.sum(axis=1, keepdims=True))
+def _sure(text: Text, factor: float) -> Text:
+    """As if the draft's logits were so many times as large."""
+    powers = text.probs**factor
+    return text._replace(probs=powers / powers.sum(axis=1, keepdims=True))
 
 
 def _shortened(text: Text) -> Text:
@@ -123,12 +123,16 @@ def cases(profile: Profile) -> dict[str, Case]:
         "closed batches of 16": Situation(short, batch=16, is_closed=True),
         "half are hopeless": one._replace(batch=4, useless=0.5),
         "passes stall": one._replace(stalls=0.03),
-        "an overconfident draft": Situation(tuple(map(_sure, texts(1))), batch=4),
+        "the engine pauses": one._replace(batch=4, pauses=0.02),
+        "a timid draft": Situation(tuple(_sure(text, 0.4) for text in texts(0))),
+        "an overconfident draft": Situation(
+            tuple(_sure(text, 3) for text in texts(1)), batch=4
+        ),
         "no request wants drafts": one._replace(batch=16, cap=0),
     }
     return {name: Case(s, s) for name, s in steady.items()} | {
         "load rises to 64": Case(one, many),
-        "load falls to 1": Case(many, one, lead_in=8000, is_afresh=True),
+        "load falls to 1": Case(many, one, lead_in=20000, is_afresh=True),
         "the drafter dies": Case(one, one._replace(drafter_is_dead=True)),
         "the drafter is back": Case(one._replace(drafter_is_dead=True), one),
         "load_draft mends the draft": Case(useless, one, TOLD, 1300, loads_draft=True),

@@ -1,28 +1,30 @@
 """How often the draft model's first choice is the target's token."""
 
-from vllm_ssd.control.ema import EMA
+from vllm_ssd.control.ema import EMA, MEMORY
 
 FIRST_GUESS = 0.75  # A good pair's rate, so that a new engine begins by drafting.
-# Both are in tokens. A request's rate changes from one paragraph to the next, and the
-# engine's with its traffic.
-_REQUEST_MEMORY, _ENGINE_MEMORY = 24, 128
+_REQUEST_MEMORY = 24  # In tokens. The rate changes from one paragraph to the next.
+# The engine's rate counts as this many of a request's own samples. With fewer, a run of
+# bad luck rests a request that drafts well.
+_PRIOR_SAMPLES = 6
 
 
 class Acceptance:
-    """Each request has a rate of its own, and the engine's counts as one more sample.
+    """Each request has a rate of its own, which begins as the engine's.
 
     A request's samples fade even while the drafter rests. So a request that was given
     up on is tried again, if others do well.
     """
 
     def __init__(self) -> None:
-        self._engine = EMA(FIRST_GUESS, _ENGINE_MEMORY)
+        self._engine = EMA(FIRST_GUESS, MEMORY)
         self._requests: dict[int, EMA] = {}  # By slot.
 
     def __getitem__(self, slot: int) -> float:
         if not (own := self._requests.get(slot)):
             return self._engine.mean
-        return (own.mean * own.weight + self._engine.mean) / (own.weight + 1)
+        prior = _PRIOR_SAMPLES * self._engine.mean
+        return (own.mean * own.weight + prior) / (own.weight + _PRIOR_SAMPLES)
 
     def forget(self, slot: int) -> None:
         self._requests.pop(slot, None)

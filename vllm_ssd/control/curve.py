@@ -41,9 +41,9 @@ class Curve:
     def __call__(self, rows: Any) -> Any:
         return np.interp(rows, _KNOTS, self._seconds)
 
-    def observe(self, rows: int, seconds: float) -> bool:
+    def observe(self, rows: int, seconds: float) -> None:
         """A lone outlier is left out. Two in a row mean that the machine has changed,
-        so the shape is in doubt again, and the result is True."""
+        so the shape is in doubt again."""
         place = np.interp(math.log2(rows), _DOUBLINGS, range(len(_KNOTS)))
         weights = np.maximum(0, 1 - abs(np.arange(len(_KNOTS)) - place))
         error = math.log(max(seconds, np.finfo(float).eps)) - weights @ self._logs
@@ -53,9 +53,8 @@ class Curve:
             if error**2 > _OUTLIER**2 * (weights @ covariance @ weights + _NOISE**2):
                 if error * last_outlier <= 0:
                     self._outlier = error
-                    return False
+                    return
                 covariance, error = None, min(error, math.log(_LARGEST_RISE))
-        has_jumped = covariance is None
         if covariance is None:
             # The whole error goes to the scale, which is then known at these rows.
             self._logs += error
@@ -72,4 +71,3 @@ class Curve:
         # More rows take no less time, and no more than in proportion.
         times = np.minimum.accumulate(np.exp(self._logs[::-1]))[::-1]
         self._seconds = np.minimum.accumulate(times / _KNOTS) * _KNOTS
-        return has_jumped

@@ -22,10 +22,6 @@ class Probe:
             return 0
         return -1 if self._steps_left > _STEPS else 1
 
-    def hasten(self) -> None:
-        """Something has changed, so the intervals begin again from the first."""
-        self._interval = _FIRST_INTERVAL
-
     def charge(self, lost: float) -> None:
         self._lost += lost
 

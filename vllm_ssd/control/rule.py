@@ -12,8 +12,8 @@ import numpy as np
 
 from vllm_ssd.control.acceptance import Acceptance
 from vllm_ssd.control.curve import Curve
-from vllm_ssd.control.ema import EMA
-from vllm_ssd.control.width import MEMORY, Round, WidthChooser
+from vllm_ssd.control.ema import EMA, MEMORY
+from vllm_ssd.control.width import Round, WidthChooser
 from vllm_ssd.tree.drafts import Drafts
 
 # A first guess at an answer's tokens, and the memory of their average. An answer's
@@ -77,7 +77,7 @@ class Rule:
         # Until a pass has been timed it is taken to be free, so that one is made.
         self._pass_seconds = Curve(self.setting.drafter_knee, np.finfo(float).eps)
         self._round_trip = EMA(0.0, MEMORY)
-        self._choosers: dict[int, WidthChooser] = {}  # By the batch's power of two.
+        self._choosers: dict[int, WidthChooser] = {}
         # The rounds in a row in which most requests that draft had a long backlog.
         self._catching_up = 0
         self._is_forced = False  # Whatever the drafter does, it does for a probe.
@@ -86,12 +86,10 @@ class Rule:
 
     def observe_step(self, rows: int, prompt_rows: int, seconds: float) -> None:
         self._prompt_rows.append(prompt_rows)
-        if self.step_seconds.observe(rows + prompt_rows, seconds):
-            self._chooser.probe.hasten()
+        self.step_seconds.observe(rows + prompt_rows, seconds)
 
     def observe_pass(self, rows: int, seconds: float) -> None:
-        if self._pass_seconds.observe(rows, seconds):
-            self._chooser.probe.hasten()
+        self._pass_seconds.observe(rows, seconds)
 
     def observe_wait(self, rows: int, seconds: float) -> None:
         """A wait is longer than its pass by the link, and by any pass before it. One
@@ -154,7 +152,8 @@ class Rule:
         self._on_trial = np.zeros(batch, dtype=bool)
         if self._is_probing:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
-        pays = gains > reading / self._answer_tokens.mean
+        tokens = 1 + (chains * (chains > price)).sum(axis=1)  # In each step.
+        pays = gains * self._answer_tokens.mean / tokens > reading
         drafts = is_able & (pays | self._on_trial)
         self._is_forced = (drafts & ~pays).any() or not drafts.any()
         is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
@@ -218,9 +217,11 @@ class Rule:
 
     @property
     def _chooser(self) -> WidthChooser:
-        power, most = self._batch.bit_length(), self.setting.width
-        if power not in self._choosers:
-            self._choosers[power] = WidthChooser(most, self.setting.trims, self._now)
+        """The rows that trimmed drafts get depend on the load. So those have one for
+        each power of two of the batch size."""
+        trims = self.setting.trims
+        if (power := self._batch.bit_length() * trims) not in self._choosers:
+            self._choosers[power] = WidthChooser(self.setting.width, trims, self._now)
         return self._choosers[power]
 
     @property

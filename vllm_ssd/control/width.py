@@ -1,4 +1,4 @@
-"""Between steps: the width with the most tokens a second, for each batch size."""
+"""Between steps: the width with the most tokens a second."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_ssd.control.acceptance import FIRST_GUESS
-from vllm_ssd.control.ema import EMA, TINY
+from vllm_ssd.control.ema import EMA, MEMORY, TINY
 from vllm_ssd.control.probe import Probe
 
-MEMORY = 96  # In steps. Matches come in bursts, and this spans a few of them.
 _MARGIN = 1.03  # Another width must be this much faster, or noise would switch them.
 # The most rows of a step whose width the rule chooses. Their logits take 1.2 GiB at a
 # vocabulary of 152,000, and a step is bound by arithmetic long before.
@@ -52,11 +51,8 @@ class Round(NamedTuple):
 
 
 class WidthChooser:
-    """For the batch sizes within one power of two.
-
-    Rows are served in order of chance, so a round also shows what each smaller width
-    would have gained.
-    """
+    """Rows are served in order of chance, so a round also shows what each smaller width
+    would have gained."""
 
     def __init__(self, most: int, trims: bool, now: int) -> None:
         # Where each request gets just the rows that pay, a limit on them gains nothing.
@@ -95,7 +91,6 @@ class WidthChooser:
         best = self._widths[speeds[self._widths].argmax()]
         if speeds[best] > _MARGIN * speeds[self.width]:
             self.width = best
-            self.probe.hasten()
         # Trimmed drafts differ in length, which already shows what fewer rows cost.
         direction = max(self.probe.direction, 0 if self._trims else -1)
         place = self._widths.index(self.width) + direction

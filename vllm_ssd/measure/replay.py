@@ -64,6 +64,7 @@ class Situation(NamedTuple):
     step_slowdown: float = 1.0
     pass_slowdown: float = 1.0
     stalls: float = 0.0  # The share of passes that take ten times as long.
+    pauses: float = 0.0  # The share of steps that take a hundred times as long.
     cap: int = Request.cap  # Each request's `{"ssd": N}`.
 
 
@@ -129,8 +130,8 @@ class Replay(Pair):
         kind: Any = None,
     ) -> None:
         self.tokens = self.steps = self._first_number = 0
-        # This leaves out the target's time on prompts and the machine's drift, which
-        # are the same under every setting.
+        # This leaves out the target's time on prompts, pauses and the machine's drift,
+        # which are the same under every setting.
         self.seconds = 0.0
         self.running: dict[int, _Running] = {}  # By slot.
         self._profile, self._situation = profile, Situation(())
@@ -214,7 +215,7 @@ class Replay(Pair):
         self.proposer.remove(slot)
 
     def _verify(self, decoding: int, size: StepSize) -> float:
-        """Gives the seconds that the prompts added to a step of `decoding` rows."""
+        """Gives the seconds that prompts or a pause added to a step of `decoding` rows."""
         profile, situation = self._profile, self._situation
         self._drift = 0.98 * self._drift + 0.4 * profile.noise * self._rng.normal()
         scale = situation.step_slowdown * self._noise()
@@ -222,6 +223,8 @@ class Replay(Pair):
             scale * (profile.step(rows) + situation.row_seconds * rows)
             for rows in (decoding, size.rows + size.prompt_rows)
         )
+        if situation.pauses and self._rng.random() < situation.pauses:
+            whole *= 100
         # The time that is lost to the drafter gives it longer to work.
         added = whole
         while added > 1e-6:

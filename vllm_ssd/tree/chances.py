@@ -92,7 +92,9 @@ class Chances:
     ) -> None:
         """`right` marks the candidate that the target picked, if it picked one."""
         guess, cells = _first_guess(self._reliability[requests], *evidence)
-        own = evidence.probs[:, 0] * self._ratios[cells[:, 0]]
+        # Requests are judged against the draft's own word. So they take the blame for a
+        # useless draft, and the cells do not distrust it for long once it is right.
+        own = evidence.probs[:, 0]
         fading = (1 - 1 / _REQUEST_MEMORY) ** np.bincount(requests)
         self._records[: len(fading)] *= fading[:, None]
         np.add.at(self._records, requests, np.column_stack((right[:, 0], own)))
