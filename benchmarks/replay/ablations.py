@@ -79,8 +79,11 @@ ABLATIONS = {
         _CHEAP, "4 requests", rule, "_LONGEST_PASS", math.inf
     ),
     "Probes": Ablation(_SHARED, "the draft turns useful", Probe, "advance", _nothing),
+    "Probing sooner after a switch": Ablation(
+        _OWN, "load rises to 64", Probe, "hasten", _nothing
+    ),
     "The limit on a rise in cost": Ablation(
-        _DEAR, "passes stall", curve, "_LARGEST_RISE", math.inf
+        _SHARED, "passes stall", curve, "_LARGEST_RISE", math.inf
     ),
     "Leaving outliers out": Ablation(
         _OWN, "the engine pauses", curve, "_OUTLIER", math.inf

@@ -22,6 +22,10 @@ class Probe:
             return 0
         return -1 if self._steps_left > _STEPS else 1
 
+    def hasten(self) -> None:
+        """The intervals begin again from the first."""
+        self._interval = _FIRST_INTERVAL
+
     def charge(self, lost: float) -> None:
         self._lost += lost
 

@@ -91,6 +91,7 @@ class WidthChooser:
         best = self._widths[speeds[self._widths].argmax()]
         if speeds[best] > _MARGIN * speeds[self.width]:
             self.width = best
+            self.probe.hasten()  # The next width along may be faster still.
         # Trimmed drafts differ in length, which already shows what fewer rows cost.
         direction = max(self.probe.direction, 0 if self._trims else -1)
         place = self._widths.index(self.width) + direction
