@@ -48,22 +48,24 @@ class BareModel:
             config.cache_config.block_size
         ] and all(isinstance(spec, AttentionSpec) for spec in specs)
         self.device: torch.device = runner.device
+        self.vocab_size: int = config.model_config.get_vocab_size()
         self.num_blocks: int = runner.kv_cache_config.num_blocks
         self.kv_bytes: int = sum(cache.nbytes for cache in runner.kv_caches)
 
-    def backend_metadata(
+    def run_sequences(
         self,
+        tokens: Tensor,  # [tokens]
         positions: Tensor,  # [tokens]
         slots: Tensor,  # [tokens]
         block_table: Tensor,  # [sequences, blocks] int32
         rows: list[int],  # [sequences + 1], where each sequence's tokens start
         lengths: list[int],  # [sequences], with these tokens
-    ) -> dict[str, Any]:
-        """For a pass on vLLM's own attention backend."""
+    ) -> Tensor:
+        """One pass on vLLM's own attention backend."""
         rows_cpu = torch.tensor(rows, dtype=torch.int32)
         lengths_cpu = torch.tensor(lengths, dtype=torch.int32)
         with set_current_vllm_config(self._config):
-            return build_attn_metadata(
+            metadata = build_attn_metadata(
                 attn_groups=self._runner.attn_groups,
                 num_reqs=len(lengths),
                 num_tokens=rows[-1],
@@ -78,6 +80,7 @@ class BareModel:
                 seq_lens_cpu_upper_bound=lengths_cpu,
                 positions=positions,
             )
+        return self.run(tokens, positions, slots, metadata)
 
     def run(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, metadata: dict[str, Any]
@@ -92,7 +95,8 @@ class BareModel:
             is_padding=is_padding.fill_(False),
         ):
             return self._runner.model(
-                input_ids=tokens,
+                # A draft's vocabulary may lack the target's padding rows.
+                input_ids=tokens.clamp(0, self.vocab_size - 1).int(),
                 positions=positions,
                 inputs_embeds=None,
                 intermediate_tensors=None,
@@ -105,7 +109,7 @@ class BareModel:
         """On a GPU. The weights move to the host, and every address stays valid."""
         self._worker.sleep(level=1)
 
-    def wake_up(self) -> None:
+    def wake(self) -> None:
         self._worker.wake_up()
 
     def reload(self, model: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.check import overrides, require, vllm_imports
 
 with vllm_imports():
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -32,6 +32,25 @@ require(Request, "prefill_stats")
 require(PrefillStats, "num_local_cached_tokens")
 require(ModelRunnerOutput, "num_drafted_tokens_per_req", "num_verified_tokens_per_req")
 require(StructuredOutputManager, "_get_constraint_bounds")
+
+
+@overrides(Scheduler)
+class SchedulerMixin:
+    """The base of what is mixed into vLLM's scheduler, or into a user's."""
+
+    requests: dict[str, Any]
+    vllm_config: VllmConfig
+    structured_output_manager: Any
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> Any:
+        step, output = scheduler_output, model_runner_output
+        self._hear(step, output)
+        return super().update_from_output(step, output)  # type: ignore[misc]
+
+    def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        """Called with each step's output, before vLLM takes it in."""
 
 
 def vllms_scheduler(config: VllmConfig) -> type:

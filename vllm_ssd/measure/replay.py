@@ -215,7 +215,7 @@ class Replay(Pair):
         self.proposer.remove(slot)
 
     def _verify(self, decoding: int, size: StepSize) -> float:
-        """Gives the seconds that prompts or a pause added to a step of `decoding` rows."""
+        """Gives the seconds that prompts or a pause added to the `decoding` rows."""
         profile, situation = self._profile, self._situation
         self._drift = 0.98 * self._drift + 0.4 * profile.noise * self._rng.normal()
         scale = situation.step_slowdown * self._noise()

@@ -26,6 +26,15 @@ class Draft(NamedTuple):
     extras: Tensor | None  # [requests, K, n], from the drafter, or NaN
 
 
+class HostDraft(NamedTuple):
+    """What a source that drafts on the host fills in. It begins with no nodes."""
+
+    tokens: np.ndarray
+    parents: np.ndarray  # [requests, K], each a row, where the root's is 0
+    chances: np.ndarray
+    extras: np.ndarray
+
+
 class Wanted(NamedTuple):
     shapes: bool = False
     chances: bool = False
@@ -57,7 +66,7 @@ class Source:
         tokens, parents = np.full(shape, -1), chain_parents(*shape)
         chances = np.zeros(shape, np.float32)
         extras = np.full((*shape, wanted.extras), np.nan, np.float32)
-        self._fill(outcome, width, tokens, parents, chances, extras)
+        self._fill(outcome, width, HostDraft(tokens, parents, chances, extras))
         return Draft(
             self._upload(tokens),
             self._upload(shapes_of(parents)) if wanted.shapes else None,
@@ -103,8 +112,8 @@ class Source:
     def close(self) -> None:
         """The engine is shutting down."""
 
-    def _fill(self, outcome: Outcome, width: int, *arrays: np.ndarray) -> None:
-        """Write the drafts into the arrays of `draft`."""
+    def _fill(self, outcome: Outcome, width: int, draft: HostDraft) -> None:
+        """Write each request's nodes, up to `width` of them."""
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return async_tensor_h2d(array, device=self._device)

@@ -7,29 +7,24 @@ from vllm_ssd.compat.scheduler import (
     DraftTokenIds,
     ModelRunnerOutput,
     Scheduler,
+    SchedulerMixin,
     SchedulerOutput,
     feedback_in,
 )
 
 
 @overrides(Scheduler)
-class MasksTrees:
+class MasksTrees(SchedulerMixin):
     """To be mixed into a scheduler, which would read a draft as a chain."""
 
-    requests: dict[str, Any]
-    structured_output_manager: Any
-
-    def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        step, output = scheduler_output, model_runner_output
+    def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         if step.has_structured_output_requests and (feedback := feedback_in(output)):
             for name in step.num_scheduled_tokens:
                 if request := self.requests.get(name):
                     parents = feedback.parents.get(name, [])
                     is_chain = parents == list(range(len(parents)))
                     request.ssd_parents = None if is_chain else parents
-        return super().update_from_output(step, output)  # type: ignore[misc]
+        super()._hear(step, output)
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
         drafts = draft_token_ids

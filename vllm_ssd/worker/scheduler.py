@@ -12,6 +12,7 @@ from vllm_ssd.compat.scheduler import (
     DraftTokenIds,
     ModelRunnerOutput,
     Scheduler,
+    SchedulerMixin,
     SchedulerOutput,
     feedback_in,
     locally_cached_tokens,
@@ -50,7 +51,7 @@ def scheduler_class(config: VllmConfig) -> type:
 
 
 @overrides(Scheduler)
-class StampsRequests:
+class StampsRequests(SchedulerMixin):
     """Stamps each new request with what never reaches a worker otherwise.
 
     One stamp is the scope in which its text may be reused, which follows the model,
@@ -58,8 +59,6 @@ class StampsRequests:
     grammar begins.
     """
 
-    requests: dict[str, Any]
-    vllm_config: VllmConfig
     _epoch = ""
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -96,16 +95,11 @@ class StampsRequests:
 
 
 @overrides(Scheduler)
-class CountsDrafts:
+class CountsDrafts(SchedulerMixin):
     """Notes the rows that each request was served, and leaves filler out of vLLM's own
     counts."""
 
-    requests: dict[str, Any]
-
-    def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        step, output = scheduler_output, model_runner_output
+    def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         rows = feedback.rows if (feedback := feedback_in(output)) else {}
         counts = [0] * len(output.req_ids)
         for index, sampled in enumerate(output.sampled_token_ids):
@@ -118,14 +112,12 @@ class CountsDrafts:
         for name in step.num_scheduled_tokens:
             if request := self.requests.get(name):
                 request.ssd_rows = rows.get(name, 0)
-        return super().update_from_output(step, output)  # type: ignore[misc]
+        super()._hear(step, output)
 
 
 @overrides(Scheduler)
-class TrimsDrafts:
+class TrimsDrafts(SchedulerMixin):
     """Under synchronous scheduling, gives each request just the rows it was served."""
-
-    requests: dict[str, Any]
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
         drafts = draft_token_ids
@@ -149,10 +141,8 @@ class _Widths:
 
 
 @overrides(Scheduler)
-class SteersWidth:
+class SteersWidth(SchedulerMixin):
     """Gives the batch the width that the worker's rule last asked for."""
-
-    vllm_config: VllmConfig
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -160,16 +150,13 @@ class SteersWidth:
         trims = isinstance(self, TrimsDrafts)
         self.dynamic_sd_lookup = self._widths = _Widths(width, trims)
 
-    def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        step, output = scheduler_output, model_runner_output
+    def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         self._widths.feedback = feedback_in(output) or self._widths.feedback
-        return super().update_from_output(step, output)  # type: ignore[misc]
+        super()._hear(step, output)
 
 
 @overrides(Scheduler)
-class ReturnsTokensAtOnce:
+class ReturnsTokensAtOnce(SchedulerMixin):
     """For async scheduling with the worker in the engine's own thread.
 
     A step that drafts has ended by the time the worker returns. Were the next step
@@ -187,10 +174,7 @@ class ReturnsTokensAtOnce:
     def should_schedule(self) -> bool:
         return self._ended is None and super().should_schedule()  # type: ignore[misc]
 
-    def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        step, output = scheduler_output, model_runner_output
+    def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         if step is self._ended:
             self._ended = None
-        return super().update_from_output(step, output)  # type: ignore[misc]
+        super()._hear(step, output)

@@ -21,80 +21,49 @@ from vllm_ssd_kernels.paged import copy_slots, write_slots
 from vllm_ssd_kernels.tree_attention import TreeLayout, has_kernel, tree_attention
 
 
-class DraftEngine:
+class DraftEngine(BareModel):
     def __init__(self, load: Load) -> None:
         config = draft_config(load)
-        self._model = model = BareModel(config)
-        if not model.has_one_kind_of_block:
+        super().__init__(config)
+        if not self.has_one_kind_of_block:
             raise ValueError(
                 "its layers do not share one kind of KV block, so it cannot be "
                 "branched. Choose a draft with attention layers only."
             )
-        self.device, self.kv_bytes = model.device, model.kv_bytes
-        self.num_blocks = model.num_blocks
         self.graph_kind = _graph_kind(config, self.device)
         self._sleeps_in_vllm: bool = config.model_config.enable_sleep_mode
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
-        self.vocab_size: int = config.model_config.get_vocab_size()
         self.has_tree_attention = allow_custom_attention(
-            model.layers.values(),
+            self.layers.values(),
             lambda layer: has_kernel(self.device, layer.dtype, layer.head_size),
         )
-
-    def run_sequences(
-        self,
-        tokens: Tensor,  # [tokens]
-        positions: Tensor,  # [tokens]
-        slots: Tensor,  # [tokens]
-        block_table: Tensor,  # [sequences, blocks] int32
-        rows: list[int],  # [sequences + 1], where each sequence's tokens start
-        lengths: list[int],  # [sequences], with these tokens
-    ) -> Tensor:
-        """One pass on vLLM's attention backend; returns [tokens, hidden]."""
-        metadata = self._model.backend_metadata(
-            positions, slots, block_table, rows, lengths
-        )
-        return self._run(tokens, positions, slots, metadata)
 
     def run_trees(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: TreeLayout
     ) -> Tensor:
         """One pass on tree attention; returns [rows, hidden]."""
-        metadata = dict.fromkeys(self._model.layers, _Trees(layout, slots))
-        return self._run(tokens, positions, slots, metadata)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden)
+        metadata = dict.fromkeys(self.layers, _Trees(layout, slots))
+        return self.run(tokens, positions, slots, metadata)
 
     def sleep(self) -> None:
         if self._sleeps_in_vllm:
-            self._model.sleep()
+            super().sleep()
         elif self.device.type == "cpu":
-            for cache in self._model.caches:
+            for cache in self.caches:
                 _release_pages(cache.untyped_storage())
 
     def wake(self) -> None:
         if self._sleeps_in_vllm:
-            self._model.wake_up()
-        for cache in self._model.caches:
+            super().wake()
+        for cache in self.caches:
             cache.zero_()  # Padding reads the null block, which must hold no NaN.
-
-    def reload(self, model: str) -> None:
-        self._model.reload(model)
 
     def copy_slots(self, pairs: Tensor) -> Tensor:
         """`pairs` is [2, slots]: the sources, then the destinations."""
-        for layer in self._model.layers.values():
+        for layer in self.layers.values():
             copy_slots(layer.kv_cache, pairs[0], pairs[1])
         return pairs
-
-    def _run(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, metadata: dict[str, Any]
-    ) -> Tensor:
-        # The draft's vocabulary may lack the target's padding rows.
-        tokens = tokens.clamp(0, self.vocab_size - 1).int()
-        return self._model.run(tokens, positions, slots, metadata)
 
 
 def _graph_kind(config: VllmConfig, device: torch.device) -> str | None:

@@ -23,7 +23,7 @@ from vllm_ssd.sources.model.log import PeriodicLog, say_choices
 from vllm_ssd.sources.model.meter import StepSize, Verified
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.sources.model.requests import request_of
-from vllm_ssd.sources.source import Outcome, Source
+from vllm_ssd.sources.source import HostDraft, Outcome, Source
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 
@@ -64,8 +64,8 @@ class ModelSource(Source):
     def is_idle(self) -> bool:
         return self.proposer.client.is_idle()
 
-    def _fill(self, outcome: Outcome, width: int, *arrays: np.ndarray) -> None:
-        batch, (tokens, parents, chances, extras) = outcome.batch, arrays
+    def _fill(self, outcome: Outcome, width: int, draft: HostDraft) -> None:
+        batch, (tokens, parents, chances, extras) = outcome.batch, draft
         self.proposer.trace.end("verify")
         self._remove(self._slots.keys() - self._states.req_id_to_index.keys())
         with gpu_sync_allowed():
