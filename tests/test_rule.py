@@ -13,6 +13,7 @@ from vllm_ssd import control
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.probe import Probe
+from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.control.width import Round, WidthChooser
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.tree import chances, drafts, forest, keys, matches, priorities
@@ -42,18 +43,25 @@ def run(replay, steps):
     return {name: total - before[name] for name, total in totals().items()}
 
 
+# Each change has one profile in CI. Its other profiles are long tests.
+CHANGES = {
+    "load_draft mends the draft": "dear rows",
+    "rows turn dear": "own GPU",
+    "a prompt in every step": "own GPU",
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", PROFILES)
 @pytest.mark.parametrize(
-    "name",
-    ["load_draft mends the draft", "rows turn dear", "a prompt in every step"],
+    ("name", "profile"),
+    [
+        pytest.param(name, profile, marks=() if profile == in_ci else pytest.mark.long)
+        for name, in_ci in CHANGES.items()
+        for profile in PROFILES
+    ],
 )
-def test_after_a_change_it_nears_the_best_tree_or_chain_of_any_width(
-    profile, name, request
-):
+def test_after_a_change_it_nears_the_best_tree_or_chain_of_any_width(profile, name):
     """Simulated time does not depend on the machine."""
-    if (profile, name) == ("dear rows", "a prompt in every step"):
-        request.applymarker(pytest.mark.xfail(reason="see docs/replay.md", strict=True))
     best = speed_of_the_best(profile, name)
     profile = PROFILES[profile]
     case = cases(profile)[name]
@@ -166,6 +174,13 @@ def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
     assert chooser.speeds(1, step)[3] == pytest.approx(
         2.6 / (step(4) + 0.003), rel=0.05
     )
+
+
+def test_rows_have_a_price_beside_the_longest_prompts():
+    rule = Rule(Setting(15, 16, False, True, 0.0, target_knee=100, drafter_knee=100))
+    for _ in range(2):
+        rule.observe_prompts(32_000)
+    assert rule.end_step(512) < 7
 
 
 def test_stalled_passes_do_not_end_drafting():

@@ -76,11 +76,9 @@ def _tell_the_rule():
         start(self, setting._replace(contention=share, target_knee=flat))
         self.step_seconds.observe(1, STEP_SECONDS)
 
-    def observe_the_known_step(self, rows, prompt_rows, seconds):
+    def observe_the_known_step(self, rows, seconds):
         assert seconds > 0
-        whole = rows + prompt_rows
-        seconds = STEP_SECONDS * max(1, whole / flat) + costs.row * whole
-        observe_step(self, rows, prompt_rows, seconds)
+        observe_step(self, rows, STEP_SECONDS * max(1, rows / flat) + costs.row * rows)
 
     def observe_the_known_pass(self, rows, seconds):
         assert seconds > 0

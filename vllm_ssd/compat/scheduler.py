@@ -50,7 +50,8 @@ class SchedulerMixin:
         return super().update_from_output(step, output)  # type: ignore[misc]
 
     def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        """Called with each step's output, before vLLM takes it in."""
+        """Called with each step's output, before vLLM takes it in. An override must
+        call `super()`, since several mixins may have one."""
 
 
 def vllms_scheduler(config: VllmConfig) -> type:

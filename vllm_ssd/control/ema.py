@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-# Of an average over the whole engine. Matches come in bursts, and this spans a few.
+# The memory of an average over the whole engine, in the steps or tokens that it counts.
+# Matches come in bursts, and this spans a few.
 MEMORY = 96
 # No weight fades below this, or dividing by it would leave only rounding errors.
 TINY = float(np.finfo(np.float32).eps)

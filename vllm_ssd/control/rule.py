@@ -13,12 +13,14 @@ import numpy as np
 from vllm_ssd.control.acceptance import Acceptance
 from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.ema import EMA, MEMORY
-from vllm_ssd.control.width import Round, WidthChooser
+from vllm_ssd.control.width import MOST_ROWS, Round, WidthChooser
 from vllm_ssd.tree.drafts import Drafts
 
 # A first guess at an answer's tokens, and the memory of their average. An answer's
 # gains must repay reading its prompt.
 _ANSWER_TOKENS = 256
+# In rounds. A drafter that is behind for the length of an answer will never catch up.
+_LONGEST_CATCH_UP = _ANSWER_TOKENS
 # A node is read at this share of the chance that would pay. It adds little to a pass,
 # and its best child may be far likelier than the average one.
 _READ_MARGIN = 0.5
@@ -80,13 +82,17 @@ class Rule:
         self._choosers: dict[int, WidthChooser] = {}
         # The rounds in a row in which most requests that draft had a long backlog.
         self._catching_up = 0
-        self._is_forced = False  # Whatever the drafter does, it does for a probe.
+        # In this round no drafting pays, so any that is done is charged to the probe.
+        self._is_forced = False
 
     # What is measured.
 
-    def observe_step(self, rows: int, prompt_rows: int, seconds: float) -> None:
-        self._prompt_rows.append(prompt_rows)
-        self.step_seconds.observe(rows + prompt_rows, seconds)
+    def observe_prompts(self, rows: int) -> None:
+        """The rows that prompts took beside the batch, in any step, timed or not."""
+        self._prompt_rows.append(min(rows, MOST_ROWS))  # The curve ends not far beyond.
+
+    def observe_step(self, rows: int, seconds: float) -> None:
+        self.step_seconds.observe(rows, seconds)
 
     def observe_pass(self, rows: int, seconds: float) -> None:
         self._pass_seconds.observe(rows, seconds)
@@ -119,17 +125,19 @@ class Rule:
 
     def begin(self, slots: list[int], width: int) -> None:
         batch = self._batch = len(slots)
-        speeds = self._chooser.speeds(batch, self._next_step)
+        speeds = self._chooser.speeds(batch, self._batch_seconds)
         rate = max(speeds[0], speeds[min(width, self._chooser.width)])
-        seconds = self._next_step(batch + np.arange(1 + batch * width))
-        rows = rate * (seconds - seconds[0])
-        row = _cheapest_row(rows) if self.setting.trims else 0.0
+        seconds = self._batch_seconds(batch + np.arange(1 + batch * width))
+        of_rows = rate * (seconds - seconds[0])
+        of_a_row = _cheapest_row(of_rows) if self.setting.trims else 0.0
         passes = self._pass_seconds(batch * np.arange(1, self.setting.budget + 2))
         budget = int((passes[:-1] <= _LONGEST_PASS * passes[0]).sum())
-        node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
+        of_a_node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
         acceptance = np.array([self.acceptance[slot] for slot in slots])
         self._expected_wait = 0.0
-        self._prices = Prices(width, rate, rows, row, node, budget, acceptance)
+        self._prices = Prices(
+            width, rate, of_rows, of_a_row, of_a_node, budget, acceptance
+        )
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
         """For each request, the nodes that a pass may read. It is 0, and the drafter
@@ -152,8 +160,9 @@ class Rule:
         self._on_trial = np.zeros(batch, dtype=bool)
         if self._is_probing:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
-        tokens = 1 + (chains * (chains > price)).sum(axis=1)  # In each step.
-        pays = gains * self._answer_tokens.mean / tokens > reading
+        tokens_a_step = 1 + (chains * (chains > price)).sum(axis=1)
+        steps_of_an_answer = self._answer_tokens.mean / tokens_a_step
+        pays = gains * steps_of_an_answer > reading
         drafts = is_able & (pays | self._on_trial)
         self._is_forced = (drafts & ~pays).any() or not drafts.any()
         is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
@@ -211,32 +220,34 @@ class Rule:
         self._now, self._batch = self._now + 1, batch
         self._round_trip.fade()
         self._chooser.probe.advance(self._now, self._is_catching_up)
-        width = self._chooser.choose(batch, self._next_step)
-        self._catching_up *= bool(width)
+        width = self._chooser.choose(batch, self._batch_seconds)
+        if not width:
+            self._catching_up = 0
         return width
 
     @property
     def _chooser(self) -> WidthChooser:
-        """The rows that trimmed drafts get depend on the load. So those have one for
-        each power of two of the batch size."""
+        """The rows that trimmed drafts get depend on the load, so they have a chooser
+        for each power of two of the batch size. Padded drafts share one."""
         trims = self.setting.trims
-        if (power := self._batch.bit_length() * trims) not in self._choosers:
+        power = self._batch.bit_length() if trims else 0
+        if power not in self._choosers:
             self._choosers[power] = WidthChooser(self.setting.width, trims, self._now)
         return self._choosers[power]
 
     @property
     def _is_catching_up(self) -> bool:
         """Such rounds say nothing of drafting, unless the drafter never catches up."""
-        return 0 < self._catching_up <= _ANSWER_TOKENS
+        return 0 < self._catching_up <= _LONGEST_CATCH_UP
 
     @property
     def _is_probing(self) -> bool:
         """Whether this step drafts more than pays, to measure what that gives."""
         return self._chooser.probe.direction > 0
 
-    def _next_step(self, rows: Any) -> Any:
-        """Its seconds for the batch. If prompts keep coming, a draft's rows cost what
-        they add on top of those."""
+    def _batch_seconds(self, rows: Any) -> Any:
+        """A step's seconds with these rows, less the prompts' share. If the last two
+        steps held prompts, a draft's rows cost what they add on top of those."""
         step, prompts = self.step_seconds, min(self._prompt_rows)
         return step(rows + prompts) - step(self._batch + prompts) + step(self._batch)
 

@@ -51,8 +51,11 @@ class Round(NamedTuple):
 
 
 class WidthChooser:
-    """Rows are served in order of chance, so a round also shows what each smaller width
-    would have gained."""
+    """Learns what each width gains and costs, and chooses the fastest.
+
+    Rows are served in order of chance, so a round also shows what each smaller width
+    would have gained.
+    """
 
     def __init__(self, most: int, trims: bool, now: int) -> None:
         # Where each request gets just the rows that pay, a limit on them gains nothing.
@@ -60,7 +63,8 @@ class WidthChooser:
         self.width, self.probe, self._observed_at = most, Probe(now), now
         # Rows are priced at the rate that this gives. If a guess made that too high,
         # trimmed drafts would get no rows, so they begin from plain decoding's rate.
-        self._tokens = EMA(FIRST_GUESS ** np.arange(1, most + 1) * (not trims), MEMORY)
+        guess = np.zeros(most) if trims else FIRST_GUESS ** np.arange(1, most + 1)
+        self._tokens = EMA(guess, MEMORY)
         self._wait_per_token, self._other = EMA(0.0, MEMORY), EMA(0.0, MEMORY)
 
     def observe(self, now: int, seen: Round) -> None:

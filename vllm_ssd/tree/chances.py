@@ -92,8 +92,8 @@ class Chances:
     ) -> None:
         """`right` marks the candidate that the target picked, if it picked one."""
         guess, cells = _first_guess(self._reliability[requests], *evidence)
-        # Requests are judged against the draft's own word. So they take the blame for a
-        # useless draft, and the cells do not distrust it for long once it is right.
+        # A request's factor is measured against the uncorrected probabilities. So a
+        # useless draft lowers those factors, which forget quickly, and not the cells.
         own = evidence.probs[:, 0]
         fading = (1 - 1 / _REQUEST_MEMORY) ** np.bincount(requests)
         self._records[: len(fading)] *= fading[:, None]

@@ -118,6 +118,7 @@ class Meter:
     def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
         """Gives the step's seconds, and those that the drafter caused; 0 if unknown."""
         seconds, rule = self._clock() - self._launched_at, self._rule
+        rule.observe_prompts(size.prompt_rows if size.decoding else 0)
         is_idle = self._client.is_idle()
         busy = sum(one.seconds for one in self._take_passes())
         # On one device the two take turns, so the target keeps half of its speed.
@@ -129,7 +130,7 @@ class Meter:
             return 0.0, 0.0
         # What a pass under way has taken is a guess, which is used only if it must be.
         if is_idle or rule.setting.overlaps or not rule.setting.contention:
-            rule.observe_step(size.rows, size.prompt_rows, seconds - lost)
+            rule.observe_step(size.rows + size.prompt_rows, seconds - lost)
         return seconds, lost
 
     def _take_passes(self) -> list[Read]:
