@@ -38,6 +38,9 @@ class ModelSource(Source):
         self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
+        # The slots of requests that want more than one token. Others never get a draft,
+        # but the drafter is told of them, since they may be warming the prefix cache.
+        self._drafted: set[int] = set()
 
     def rest(self, batch: InputBatch) -> None:
         self.proposer.trace.end("verify")
@@ -47,8 +50,8 @@ class ModelSource(Source):
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         # Preemption calls no hook, so the slot or the id may still be in use here.
         self._remove([self._ids.get(slot, ""), new.req_id])
-        if new.sampling_params.max_tokens == 1:  # As in scoring. It never has a draft.
-            return
+        if new.sampling_params.max_tokens != 1:
+            self._drafted.add(slot)
         self._slots[new.req_id], self._ids[slot] = slot, new.req_id
         self.proposer.add(slot, request_of(new, slot, self._states, branches))
 
@@ -90,6 +93,7 @@ class ModelSource(Source):
     def _remove(self, ids: Iterable[str]) -> None:
         for slot in (self._slots.pop(one) for one in ids if one in self._slots):
             del self._ids[slot]
+            self._drafted.discard(slot)
             self.proposer.remove(slot)
 
     def _begin_verification(
@@ -112,7 +116,7 @@ class ModelSource(Source):
         scheduled, verified = batch.num_draft_tokens_per_req, {}
         for row, (start, count, seed, *tokens) in enumerate(self._to_host(outcomes)):
             slot, tokens = int(batch.idx_mapping_np[row]), tokens[:count]
-            if count and slot in self._ids:
+            if count and slot in self._drafted:
                 # Steps at width 0 were not looked at.
                 if (known := len(self.proposer.requests[slot].tokens)) < start:
                     tokens = history[slot, known:start].tolist() + tokens
@@ -123,12 +127,13 @@ class ModelSource(Source):
     def _size_of(self, batch: InputBatch) -> StepSize:
         if not batch.has_prefill:
             return StepSize(batch.num_reqs, batch.num_tokens)
-        read, prompts = batch.num_computed_prefill_tokens_np, batch.prefill_len_np
-        rows = int(batch.num_scheduled_tokens[read >= prompts].sum())
-        ends = (read < prompts) & (read + batch.num_scheduled_tokens >= prompts)
-        ended = sum(slot in self._ids for slot in batch.idx_mapping_np[ends].tolist())
-        decoding = int((read >= prompts).sum())
-        return StepSize(decoding, rows, batch.num_tokens - rows, ended)
+        left = batch.prefill_len_np - batch.num_computed_prefill_tokens_np
+        rows = int(batch.num_scheduled_tokens[left <= 0].sum())
+        ends = (left > 0) & (batch.num_scheduled_tokens >= left)
+        ended = self._drafted.intersection(batch.idx_mapping_np[ends].tolist())
+        return StepSize(
+            int((left <= 0).sum()), rows, batch.num_tokens - rows, len(ended)
+        )
 
     def _to_host(self, tensor: Tensor) -> list[list[int]]:
         """While a GPU verifies, the drafter's messages are taken in."""
