@@ -42,6 +42,15 @@ def ask(engine: subprocess.Popen, *arguments: Any) -> dict[str, float]:
     return json.loads(engine.stdout.readline())
 
 
+def describe(grown: dict[str, float]) -> str:
+    """One turn, to show where a difference comes from."""
+    names = ["steps", "resting_steps", "drafted_tokens", "accepted_tokens"]
+    names += ["drafter_passes", "wait_seconds", "verify_seconds", "step_seconds"]
+    figures = {name: grown[f"ssd_{name}"] for name in names}
+    figures |= {name: grown[name] for name in ("decode_seconds", "seconds")}
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+
+
 def main() -> None:
     from vllm_ssd.measure import prompts
 
@@ -73,6 +82,7 @@ def main() -> None:
                 for index in (turn % 2, 1 - turn % 2):
                     grown = ask(engines[index], batch, load, args.max_tokens, 0.0)
                     totals[index].update(grown)
+                    print(checkouts[index], describe(grown), file=sys.stderr)
             ours, theirs = (
                 one["decode_tokens"] / one["decode_seconds"] for one in totals
             )

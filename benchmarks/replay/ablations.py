@@ -86,7 +86,7 @@ ABLATIONS = {
         _SHARED, "passes stall", curve, "_LARGEST_RISE", math.inf
     ),
     "Leaving outliers out": Ablation(
-        _OWN, "the engine pauses", curve, "_OUTLIER", math.inf
+        _DEAR, "the engine pauses", curve, "_OUTLIER", math.inf
     ),
     "The round trip": Ablation(_CHEAP, "16 requests", Rule, "observe_wait", _nothing),
     "The acceptance rate": Ablation(_SHARED, _USELESS, Acceptance, "observe", _nothing),
