@@ -176,6 +176,14 @@ def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
     )
 
 
+def test_fewer_rows_are_tried_even_if_they_look_no_cheaper():
+    replay = started(DEAR_ROWS, steps=2)
+    replay.proposer.rule.step_seconds._seconds[:] = 0.34
+    replay.proposer.rule.step_seconds.observe = lambda rows, seconds: None
+    rows = [run(replay, 1)["drafted_tokens"] for _ in range(30)]
+    assert rows.count(7) >= 3 and rows.count(15) > 15
+
+
 def test_rows_have_a_price_beside_the_longest_prompts():
     rule = Rule(Setting(15, 16, False, True, 0.0, target_knee=100, drafter_knee=100))
     for _ in range(2):

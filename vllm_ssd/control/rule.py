@@ -206,11 +206,15 @@ class Rule:
             prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0
         )
         self._served = tokens, seconds
-        if not (self._is_probing and self.setting.trims):
+        if not (self._chooser.probe.direction and self.setting.trims):
             return counts
+        # Fewer rows are tried too. Once they look no cheaper, no draft would have them.
         more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
-        self._charge_the_probe(prices.of_rows[more.sum()] / prices.rate - seconds)
-        return more
+        tried = more if self._is_probing else counts // 2
+        lost = (drafts.chances * (np.arange(prices.width) >= tried[:, None]))[is_served]
+        price = lost.sum() + prices.of_rows[tried.sum()]
+        self._charge_the_probe(max(0.0, price / prices.rate - seconds))
+        return tried
 
     # Between steps.
 

@@ -96,7 +96,7 @@ class WidthChooser:
         if speeds[best] > _MARGIN * speeds[self.width]:
             self.width = best
             self.probe.hasten()  # The next width along may be faster still.
-        # Trimmed drafts differ in length, which already shows what fewer rows cost.
+        # A probe narrows trimmed drafts through their rows, and not to width 0.
         direction = max(self.probe.direction, 0 if self._trims else -1)
         place = self._widths.index(self.width) + direction
         width = self._widths[min(max(place, 0), len(self._widths) - 1)]
