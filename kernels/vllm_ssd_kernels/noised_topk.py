@@ -10,6 +10,10 @@ from torch import Tensor
 from vllm_ssd_kernels import native
 from vllm_ssd_kernels.noise import gumbel_noise
 
+# The draft's scores are read as the target's with an error. Dividing by this before
+# the softmax gives about the rates at which the target picks each token.
+SHARPNESS = 0.75
+
 
 class TopK(NamedTuple):
     tokens: Tensor  # [rows, k], best first

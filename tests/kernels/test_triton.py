@@ -121,5 +121,5 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     command = [sys.executable, "-m", "support.compile_ahead"]
     built = subprocess.check_output(command, cwd=tests, env=env, text=True).splitlines()
     kernels = "shared_context", "merge_own", "noised_topk", "coupled_accept"
-    kernels += ("keep_paths",)
+    kernels += "keep_paths", "merge_drafts"
     assert {*built} == {f"{name}_kernel sm_{sm}" for name in kernels for sm in (80, 90)}

@@ -9,6 +9,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from support import kernel_cases as cases
 from vllm_ssd_kernels.coupled_accept_triton import coupled_accept_triton
 from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
+from vllm_ssd_kernels.merge_drafts_triton import merge_drafts_triton
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
 from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
 
@@ -38,3 +39,4 @@ if __name__ == "__main__":
     noised_topk_triton(*cases.topk(1, torch.bfloat16, "cpu"))
     coupled_accept_triton(*cases.accept(0, "cpu"))
     keep_paths_triton(*cases.keep(0, "cpu"))
+    merge_drafts_triton(*cases.merge(1, "cpu"))

@@ -4,9 +4,11 @@ import random
 from itertools import accumulate
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
 from vllm_ssd_kernels.keep_paths import Caches
+from vllm_ssd_kernels.merge_drafts import CELLS, Merged, Offers, Slots
 from vllm_ssd_kernels.tree_attention import TreeLayout
 
 
@@ -100,3 +102,62 @@ def keep(seed, device):
     layers = [layer.contiguous() for layer in layers] if seed % 2 else layers
     slots = torch.randperm(12 * 16)[: starts[-1]]
     return Caches(layers), *(tensor.to(device) for tensor in (slots, starts, paths))
+
+
+def merge_slots(slots, candidates, device):
+    def zeros(dtype, *shape):
+        return torch.zeros(slots, *shape, dtype=dtype, device=device)
+
+    by_slot = [zeros(torch.int32) for _ in range(4)]
+    kept = [
+        zeros(dtype, candidates) for dtype in (torch.int64, torch.float32, torch.int32)
+    ]
+    return Slots(zeros(torch.int32, 40), *by_slot, *kept)
+
+
+def merge(seed, device):
+    """Tokens are few, so that heads, matches and texts often agree."""
+    torch.manual_seed(seed)
+    size, depth, most = 8, (1, 4, 7)[seed % 3], (7, 15)[seed % 2]
+    candidates = 4 * depth + most
+
+    def often_zero(*shape):
+        return torch.randint(6, shape) * (torch.rand(shape) < 0.3)
+
+    guesses = (often_zero(size, depth, 1) + torch.arange(4)) % 6
+    guesses[0, :, 1:] = guesses[1] = guesses[2, depth // 2 :] = -1
+    offers = Offers(
+        guesses,
+        (3 * torch.randn(size, depth, 5)).softmax(2).sort(descending=True)[0][..., :4],
+        often_zero(size, most),
+        torch.randint(-3, 2 * most, (size,)).clamp(0, most).int(),
+        torch.randint(1, 25, (size,)),
+        torch.randperm(size + 2)[:size],
+        torch.randint(6, (size,)).int(),
+    )
+    slots = merge_slots(size + 2, candidates, "cpu")
+    slots.text.copy_(often_zero(size + 2, 40))
+    slots.tokens.copy_(often_zero(size + 2, candidates))
+    slots.lengths.random_(10, 41)
+    slots.caps.random_(0, 3 * most)
+    slots.branches.bernoulli_(0.7)
+    slots.priors.uniform_(-0.3, 1).clamp_(min=0)
+    slots.cells.random_(CELLS)
+    slots.drafted_at[offers.slots[1:]] = (
+        slots.lengths[offers.slots] - offers.num_sampled
+    )[1:]
+    merged = Merged(
+        torch.zeros(size, most, dtype=torch.int64),
+        torch.zeros(size, 1 + most, 3 + most, dtype=torch.uint8),
+        torch.ones(size, most),
+        torch.ones(size),
+    )
+    case = (
+        offers,
+        slots,
+        0.5 + torch.rand(CELLS),
+        torch.rand(2, CELLS),
+        most - seed // 3,
+        merged,
+    )
+    return tree_map_only(torch.Tensor, lambda one: one.to(device), case)

@@ -99,8 +99,7 @@ class DraftProbe:
         """What the draft makes of each token of the target's answer but the first."""
         import torch
 
-        from vllm_ssd.drafter.model.draws import SHARPNESS
-        from vllm_ssd_kernels.noised_topk import noised_topk
+        from vllm_ssd_kernels.noised_topk import SHARPNESS, noised_topk
 
         text, engine = prompt + answer, self._engine
         if len(text) > self._model.limits.max_len:

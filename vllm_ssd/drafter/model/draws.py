@@ -7,11 +7,8 @@ from torch import Tensor
 
 from vllm_ssd.drafter.constraints.penalties import BANNED
 from vllm_ssd_kernels.noise import gumbel_noise
-from vllm_ssd_kernels.noised_topk import TopK, noised_topk
+from vllm_ssd_kernels.noised_topk import SHARPNESS, TopK, noised_topk
 
-# The draft's scores are read as the target's with an error. Dividing by this before
-# the softmax gives about the rates at which the target picks each token.
-SHARPNESS = 0.75
 # A request's top-k, top-p and min-p are applied to the likeliest this many tokens.
 LIKELIEST = 64
 
