@@ -57,6 +57,10 @@ class PortableBackend(AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True  # DFlash's queries see their whole block.
+
 
 class _Read(NamedTuple):
     """What one request's queries attend to."""
@@ -108,7 +112,9 @@ class PortableMetadata:
             return _Read(slice(start, end), slots, None)
         queries = torch.arange(first_query, first_query + end - start)
         behind = queries[:, None] - torch.arange(first_key, length)
-        visible = (behind >= 0) & (behind < window) if window else behind >= 0
+        visible = (behind >= 0) | (not self.batch.causal)
+        if window:
+            visible &= behind.abs() < window
         return _Read(slice(start, end), slots, additive_mask(visible))
 
 
@@ -124,7 +130,9 @@ class PortableMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> PortableMetadata:
         batch = common_attn_metadata
-        refuse([] if batch.causal is True else ["non-causal attention not supported"])
+        refuse(
+            [] if isinstance(batch.causal, bool) else ["mixed causality not supported"]
+        )
         slots, written = batch.slot_mapping, None
         if slots.min() < 0:
             written = torch.where(slots >= 0)[0]
@@ -158,6 +166,18 @@ class PortableAttention(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale = head_size, float(scale)
         self.sliding_window, self.kv_cache_dtype = sliding_window, kv_cache_dtype
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+    ) -> None:
+        """DFlash writes its context's KV through this. `forward` writes its own."""
+        kept = slot_mapping >= 0
+        write_slots(kv_cache, slot_mapping[kept], key[kept], value[kept])
 
     def forward(
         self,
