@@ -30,8 +30,9 @@ from vllm_ssd.fleet.dialer import Dialer
 from vllm_ssd.link.messages import PROTOCOL, Hello, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.measure.replay import accepted_rows
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
 from vllm_ssd.sources.model.proposer import Proposer
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 

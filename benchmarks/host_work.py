@@ -25,7 +25,8 @@ from vllm_ssd.link.messages import Load, Ready, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection
 from vllm_ssd.paper.proposer import FixedProposer
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.grower import CHILDREN, Grower
 from vllm_ssd.tree.matches import Matches

@@ -38,11 +38,11 @@ class StepProbe(TimedEngine):
     def __init__(self, *args: Any) -> None:
         from vllm_ssd.link.client import DrafterClient
         from vllm_ssd.verify.trees import Trees
-        from vllm_ssd.worker.speculator import SSDSpeculator
+        from vllm_ssd.worker.model import ModelSpeculator
 
         self._watches = ours, waits, products = [Stopwatch() for _ in range(3)]
         for watch, owner, name in (
-            (ours, SSDSpeculator, "propose"),
+            (ours, ModelSpeculator, "propose"),
             (ours, Trees, "prepare"),
             (waits, DrafterClient, "wait_for_pass"),
         ):

@@ -97,8 +97,12 @@ def test_what_can_stand_in_for_a_function(ours, fits):
         ("compat.sampler", f"{RUNNER}.sample.sampler:Sampler", "sample"),
         ("compat.sampler", "vllm_ssd.compat.sampler:RejectionSampler", "_verify"),
         ("compat.paths", f"{RUNNER}.sample.penalties:PenaltiesState", "apply"),
-        ("worker.speculator", "vllm_ssd.compat.runner:BaseSpeculator", "propose"),
-        ("worker.config", "vllm_ssd.compat.config:MethodConfig", "configure"),
+        ("worker.model", "vllm_ssd.compat.runner:BaseSpeculator", "propose"),
+        (
+            "worker.config",
+            "vllm_ssd.compat.config:DraftModelSpeculatorConfig",
+            "configure",
+        ),
         (
             "worker.scheduler",
             "vllm_ssd.compat.scheduler:Scheduler",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.engines import ssd
+from support.heads import save_head, save_target
 from support.versions import since_0_36
 
 from vllm_ssd import plugin
@@ -28,7 +29,8 @@ def configure(model, spec, **args):
     [
         ({"speculator_options": {"budget": 0}}, "'budget'.*1 to 256"),
         ({"budget": 16}, 'one level down: "speculator_options": {"budget": 16}'),
-        ({"model": None}, "needs a draft"),
+        ({"speculator_options": {"depth": 2}}, "'depth'.*it is for a head"),
+        ({"dspark_draft_topk": 8}, "it is for a head"),
         ({"model": "ngram"}, "'ngram' is a method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method='block'"),
         ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
@@ -139,13 +141,54 @@ def test_a_recurrent_draft_is_refused(tiny, tmp_path, config, architecture):
         configure(tiny("llama"), ssd(str(tmp_path)))
 
 
-def test_an_eagle_head_is_refused(tiny, tmp_path):
-    def to_head(config):
-        config["architectures"] = ["Eagle3LlamaForCausalLM"]
+@pytest.mark.parametrize(
+    ("family", "k", "options", "depth"),
+    [
+        ("eagle3", None, {}, 4),
+        ("eagle3", 2, {}, 2),
+        ("eagle", None, {"depth": 6}, 6),
+        ("dflash", None, {}, 7),
+        ("dspark", None, {}, 8),
+        ("dspark", 5, {}, 5),
+    ],
+)
+def test_a_head_is_known_by_its_checkpoint(tiny, tmp_path, family, k, options, depth):
+    head = save_head(family, tmp_path / "head", block_size=8)
+    config = configure(tiny("qwen3"), ssd(head, k, options))
+    spec = config.speculative_config
+    assert (spec.method, spec.ssd_depth) == (family, depth)
+    assert config.num_speculative_tokens == (k or 15)
+    assert config.num_lookahead_tokens == depth + (family == "dflash")
 
-    draft = edited(tiny("llama"), tmp_path, "config.json", to_head)
-    with pytest.raises(ValueError, match="hidden states"):
-        configure(tiny("llama"), ssd(draft))
+
+def test_a_head_that_looks_like_a_model_can_be_named(tiny):
+    spec = ssd(tiny("llama"), options={"head": "eagle"})
+    assert configure(tiny("llama"), spec).speculative_config.method == "eagle"
+
+
+def test_a_targets_mtp_layers_draft_unless_matches_are_asked_for(tiny, tmp_path):
+    target = save_target(tiny("qwen2"), tmp_path / "target", mtp=True)
+    for options, method in (({}, "mtp"), ({"head": "suffix"}, "suffix")):
+        spec = configure(target, ssd(None, options=options)).speculative_config
+        assert spec.method == method
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"speculator_options": {"budget": 8}}, "'budget'] is for a standalone"),
+        ({"speculator_options": RATIO}, r"'verify'.*a head \(eagle3\)"),
+        ({"speculator_options": {"depth": 5}}, "at most num_speculative_tokens=4"),
+        ({"speculator_options": {"head": "suffix"}}, "a 'model' with matches alone"),
+        ({"num_speculative_tokens": 64}, "above 63"),
+        ({"enable_adaptive_verification": True}, "enable_adaptive_verification"),
+        ({"dspark_draft_topk": 8}, "dspark_draft_topk is not supported"),
+    ],
+)
+def test_refused_beside_a_head(tiny, tmp_path, change, message):
+    head = save_head("eagle3", tmp_path / "head")
+    with pytest.raises(ValueError, match=message):
+        configure(tiny("qwen3"), ssd(head) | change)
 
 
 @pytest.mark.parametrize("quantised", ["target", "draft"])
@@ -218,7 +261,7 @@ def test_a_prefill_instance_that_verifies_nothing_is_not_steered(tiny):
     connector = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_producer")
     config = configure(tiny("llama"), spec, kv_transfer_config=connector)
     method = config.speculative_config.speculator_config
-    assert not (method.hears_the_worker(config) or method.steers(config))
+    assert not (method.knows_the_drafts(config) or method.steers(config))
 
 
 @pytest.mark.parametrize("is_async", [False, True])

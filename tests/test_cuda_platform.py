@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from support import stand_in_cuda
 from support.engines import Host, RemoteError
+from support.heads import save_head
 from support.server import free_port
 from support.stand_in_cuda import MEMORY
 from support.versions import since_0_36
 
-from vllm_ssd.config.options import Options
+from vllm_ssd.config.options import HEAD_OPTIONS, Options
 
 ROOT = Path(__file__).parents[1]
 ASYNC_AND_STEERED = {"AsyncScheduler", "SteersWidth"}
@@ -59,6 +60,7 @@ def models(tmp_path_factory):
 
     folder, paths = tmp_path_factory.mktemp("configs"), {}
     own_sizes = {"Mamba2": {}, "Lfm2": {"full_attn_idxs": [2]}, "Qwen3Next": {}}
+    own_sizes["DeepseekV3"] = {}
     for name, sizes in (
         dict.fromkeys(("Qwen3", "Qwen3Moe"), SIZES) | own_sizes
     ).items():
@@ -110,13 +112,56 @@ def test_an_engine_that_has_no_trees(serve):
         serve("-pp 2", 8, {"speculator_options": {"shape": "tree"}})
 
 
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        # Each family has one kind of target in CI: dense, hybrid or MLA.
+        pytest.param(family, target, marks=() if target == in_ci else pytest.mark.long)
+        for family, in_ci in {
+            "eagle": "Qwen3",
+            "eagle3": "DeepseekV3",
+            "mtp": "Qwen3Next",
+            "dflash": "Qwen3",
+            "dspark": "Qwen3Next",
+        }.items()
+        for target in ("Qwen3", "Qwen3Next", "DeepseekV3")
+    ],
+)
+def test_a_heads_config_needs_only_its_method_changed(
+    cuda, models, tmp_path, family, target
+):
+    config = json.loads(Path(models[target], "config.json").read_text())
+    keys = {"num_speculative_tokens": 3}
+    if family == "mtp":
+        config["num_nextn_predict_layers"] = 1
+        if target == "Qwen3":
+            config |= {"model_type": "qwen2", "architectures": ["MiMoForCausalLM"]}
+    else:
+        sizes = {name: config[name] for name in ("vocab_size", "hidden_size")}
+        keys["model"] = save_head(family, tmp_path / "head", **sizes)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def start(**spec):
+        return cuda([str(tmp_path), "--speculative-config", json.dumps(spec)], 1)[0]
+
+    assert start(method=family, **keys).method == family
+    changed = start(method="ssd", **keys)
+    assert (changed.head.method, changed.head.depth) == (family, 3)
+    del keys["num_speculative_tokens"]
+    ours = start(method="ssd", **keys)
+    assert ours.async_scheduling and ours.schedulers > ASYNC_AND_STEERED
+    assert ours.graphs_at_first == ours.graphs == ours.head.graphs
+    assert ours.query_lens == ours.head.query_lens and max(ours.query_lens) == 16
+    assert ours.head.depth == 4
+
+
 def test_stock_speculation_is_left_as_it_is(serve):
     (engine,) = serve(spec={"method": "draft_model"})
     assert "StampsRequests" not in engine.schedulers and engine.method == "draft_model"
 
 
 def test_every_option_is_among_those_tried():
-    assert {name for one in OPTIONS for name in one} == {
+    assert {name for one in OPTIONS for name in one} | {*HEAD_OPTIONS} == {
         f.name for f in fields(Options)
     }
 

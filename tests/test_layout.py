@@ -75,7 +75,8 @@ def test_imports_point_one_way(layer):
 
 
 def test_the_default_path_loads_neither_the_paper_nor_the_fleet():
-    code = f"import sys, vllm_ssd.worker.speculator, {', '.join(PLUGS)}\n"
+    code = f"import sys, {', '.join(PLUGS)}\n"
+    code += "import vllm_ssd.worker.model, vllm_ssd.worker.head\n"
     code += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     parts = {part(name) for name in loaded if name.startswith("vllm_ssd.")}

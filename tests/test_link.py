@@ -16,7 +16,8 @@ from vllm_ssd.link.client import DrafterClient
 from vllm_ssd.link.messages import Add, Load, Loading, Remove, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.paper.proposer import FixedProposer
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 

@@ -14,7 +14,8 @@ from support.models import VOCAB
 from vllm_ssd.drafter.model.draws import SHARPNESS
 from vllm_ssd.link.messages import NEVER, Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
+from vllm_ssd.sources.speedup import StepSize
 
 ONE_ROW = StepSize(1, 1)
 SETUPS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.engines import Engine, generate, speculator_of, ssd, tokens_of
 from support.models import random_prompts
-from support.no_reads import HostRead, no_host_reads
+from support.no_reads import HostRead, no_host_reads, unwatched
 
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = {"temperature": 1, "seed": 2, "max_tokens": 80}
@@ -29,19 +29,9 @@ def test_the_check_catches_reads(read):
 def watched_steps(llm):
     """Width 0 is asked for midway. Gives each step's width, reads and messages."""
     from torch._C import DisableTorchFunction
-    from torch.utils._python_dispatch import _disable_current_modes
 
     from vllm_ssd.compat.target import Target
     from vllm_ssd.verify import trees
-
-    def on_the_host(kernel):
-        """A GPU has a Triton kernel in this one's place."""
-
-        def unwatched(*args):
-            with DisableTorchFunction(), _disable_current_modes():
-                return kernel(*args)
-
-        return unwatched
 
     speculator, steps = speculator_of(llm), []
     source, propose = speculator.source, speculator.propose
@@ -69,8 +59,8 @@ def watched_steps(llm):
     source.proposer.rule.end_step = lambda batch: 0 if 4 < len(steps) < 30 else 4
     source._verified, speculator.propose = verified_and_counted, watched_propose
     Target(llm.llm_engine.model_executor.driver_worker).hook_attention(watched_prepare)
-    trees.coupled_accept = on_the_host(trees.coupled_accept)
-    trees.keep_paths = on_the_host(trees.keep_paths)
+    trees.coupled_accept = unwatched(trees.coupled_accept)
+    trees.keep_paths = unwatched(trees.keep_paths)
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps
 
 

@@ -17,7 +17,8 @@ from vllm_ssd.link.messages import PROTOCOL, Hello, Invitation, Load, Ready, Sam
 from vllm_ssd.link.request import Request
 from vllm_ssd.measure.replay import accepted_rows
 from vllm_ssd.paper.proposer import FixedProposer
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.grower import Grower
 from vllm_ssd.tree.matches import Matches

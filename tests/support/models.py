@@ -11,6 +11,7 @@ VOCAB = 49152  # Of their tokenizer, which the tiny models share.
 _THE = 260
 _FAMILIES = {
     "llama": ("LlamaConfig", {}),
+    "qwen2": ("Qwen2Config", {}),
     "qwen3": ("Qwen3Config", {}),
     "windowed": ("MistralConfig", {"sliding_window": 24}),
 }

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 
@@ -53,3 +53,13 @@ def no_host_reads():
     """Gives the operators that this thread ran in the block, with their shapes."""
     with _Methods(), _Operators() as operators:
         yield operators.shapes
+
+
+def unwatched(function):
+    """For what runs on the host here, where a GPU has a kernel."""
+
+    def call(*args, **kwargs):
+        with _pop_mode_temporarily(), _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return call

@@ -68,7 +68,7 @@ def serve(command, gpus, used=None, capability=(9, 0), env=None):
         seen.graphs_at_first = graphs
         if seen.method == "ssd":
             vars(seen).update(_in_a_process(env, _worker, again))
-            if seen.env["CUDA_VISIBLE_DEVICES"]:
+            if not seen.head and seen.env["CUDA_VISIBLE_DEVICES"]:
                 seen.drafter = _in_a_process(seen.env, _drafter, seen.load)
         started.append(seen)
     return started
@@ -158,16 +158,39 @@ def _worker(pickled):
     from vllm_ssd.worker.host import describe_host
 
     checks.check_engine(config)
-    placement = place(spec.ssd_options.draft_device, describe_host(config, device))
-    return {
-        "query_lens": config.get_decode_cudagraph_query_lens(
-            config.uniform_decode_query_len
-        ),
-        "placement": placement,
+    seen = {
+        "query_lens": _query_lens(config),
         "wants_trees": shape.Shape(config)._is_wanted,
+        "head": spec.ssd_head and _head(config),
+    }
+    if spec.ssd_head:
+        return seen
+    placement = place(spec.ssd_options.draft_device, describe_host(config, device))
+    return seen | {
+        "placement": placement,
         "load": launch.load_message(config, placement),
         "env": launch.environment(placement),
     }
+
+
+def _query_lens(config):
+    return config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+
+
+def _head(config):
+    """Some heads resolve their copy of the config again as they load."""
+    from vllm.config import replace
+
+    from vllm_ssd.compat.heads import stock_config
+
+    spec = config.speculative_config
+    own = replace(stock_config(config, spec.ssd_depth or spec.num_speculative_tokens))
+    return SimpleNamespace(
+        method=spec.method,
+        depth=spec.ssd_depth,
+        query_lens=_query_lens(own),
+        graphs=_graphs(config),
+    )
 
 
 def _drafter(load):

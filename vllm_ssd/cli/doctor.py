@@ -46,7 +46,8 @@ def add_parser(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     spec = ({"model": args.draft} if args.draft else {}) | args.speculative_config
     _check_method(spec)
-    if not args.config and bool(args.model) != ("model" in spec):
+    # A speculative config with no model asks for MTP layers or matches.
+    if not args.config and bool(args.model) != bool(spec):
         raise ValueError("To check a pair, give both --model and --draft.")
     if args.json and args.config and args.json == args.config.resolve():
         raise ValueError("--json and --config must be different files.")
@@ -136,7 +137,7 @@ class _Doctor:
         # Each module checks what it relies on as it is imported.
         modules = ["compat.bare_model", "portable.pytorch", "compat.server"]
         modules += ["compat.host", "compat.worker"]
-        modules += ["worker.config", "worker.scheduler", "worker.speculator"]
+        modules += ["worker.config", "worker.scheduler", "worker.model", "worker.head"]
         if current_platform.is_cpu():
             modules += ["portable.worker", "portable.attention"]
         for module in modules:
@@ -159,7 +160,7 @@ class _Doctor:
         return replace(saved, speculative_config=spec, **args.engine_args)
 
     def _pair(self) -> Finding:
-        from vllm_ssd.config import checks
+        from vllm_ssd.config import checks, heads
         from vllm_ssd.measure.size import flops
 
         self._config = config = self._engine_args().create_engine_config()
@@ -168,6 +169,8 @@ class _Doctor:
             config.model_config,
             config.speculative_config.draft_model_config,
         )
+        if (spec := config.speculative_config).ssd_head:
+            return _OK, f"It drafts from {heads.describe(spec)}."
         if not checks.has_tokenizers(target, draft):
             return (
                 _WARN,
@@ -192,6 +195,8 @@ class _Doctor:
         from vllm_ssd.worker.host import describe_host
 
         config = self._config
+        if config.speculative_config.ssd_head:
+            return _OK, "Drafting runs in the target's workers."
         options = config.speculative_config.ssd_options
         device = torch.device(config.device_config.device_type, 0)
         self._placement = where = place(
@@ -226,8 +231,8 @@ class _Doctor:
             needs |= dict.fromkeys(
                 range(config.parallel_config.local_world_size), target / ranks
             )
-        gpu = self._placement.gpu
-        if not self._placement.addresses:
+        if not (config.speculative_config.ssd_head or self._placement.addresses):
+            gpu = self._placement.gpu
             draft = least_bytes(config.speculative_config.draft_model_config)
             needs[gpu] = needs.get(gpu, 0) + draft
         reports = []

@@ -12,13 +12,9 @@ with vllm_imports():
     from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
     from vllm.transformers_utils.config import get_config
     from vllm.transformers_utils.repo_utils import file_or_path_exists
-    from vllm.v1.worker.gpu.spec_decode.eagle.config import (
-        Eagle3SpeculatorConfig,
-        EagleSpeculatorConfig,
-    )
-    from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
     from vllm.v1.worker.gpu.spec_decode.speculator_config import (
         DraftModelSpeculatorConfig,
+        SpeculatorConfig,
     )
 
 require(
@@ -28,10 +24,8 @@ require(
     *("shares_target_positions", "supported_options", "speculator_class"),
 )
 
-_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
 
-
-class MethodConfig(DraftModelSpeculatorConfig):
+class MethodConfig(SpeculatorConfig):
     """vLLM's class, with the hooks that `patches/` would add to it."""
 
     def update_vllm_config(self, config: VllmConfig) -> None:
@@ -48,16 +42,6 @@ class MethodConfig(DraftModelSpeculatorConfig):
     def max_verified_tokens(self, config: VllmConfig) -> int | None:
         """The most rows that the scheduler gives decoding requests in one step."""
         return None
-
-
-def is_draft_head(spec: SpeculativeConfig) -> bool:
-    """Whether the draft reads the target's hidden states."""
-    draft = spec.draft_model_config
-    return (
-        draft.speculator_config_class is not None
-        or "eagle" in draft.architecture.lower()
-        or any(head.matches(spec) for head in _HEADS)
-    )
 
 
 def rope_overrides(spec: SpeculativeConfig) -> dict[str, Any]:
@@ -87,6 +71,8 @@ def try_verify_and_update_config(vllms: Any, self: VllmConfig) -> None:
 def get_decode_cudagraph_query_lens(
     vllms: Any, self: VllmConfig, decode_query_len: int
 ) -> dict[int, int]:
+    if lengths := getattr(self.speculative_config, "ssd_query_lengths", None):
+        return lengths  # This is a head's copy of the config.
     method, sampled = method_of(self), decode_query_len - self.num_speculative_tokens
     if method and sampled > 0 and (lengths := method.draft_lengths(self)):
         return {sampled + k: self.scheduler_config.max_num_seqs for k in lengths}

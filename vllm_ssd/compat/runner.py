@@ -33,7 +33,7 @@ require(
     InputBatch,
     *("num_reqs", "idx_mapping", "idx_mapping_np", "num_draft_tokens_per_req"),
     *("num_scheduled_tokens", "num_computed_prefill_tokens_np", "prefill_len_np"),
-    *("num_tokens", "has_prefill", "req_ids"),
+    *("num_tokens", "has_prefill", "req_ids", "logits_indices", "expanded_local_pos"),
 )
 require(GPUModelRunner, "speculator")
 require(AsyncOutput, "model_runner_output")

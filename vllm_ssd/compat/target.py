@@ -38,8 +38,9 @@ class Target:
         self._runner = runner = worker.model_runner
         self.verifier, self.max_tokens = runner.rejection_sampler, runner.max_num_tokens
         layers = runner.vllm_config.compilation_config.static_forward_context
+        of_a_head = getattr(runner.speculator, "draft_attn_layer_names", ())
         self.groups: list[dict[str, Any]] = [
-            {name: layers[name] for name in group.layer_names}
+            {name: layers[name] for name in group.layer_names if name not in of_a_head}
             for group in runner.kv_cache_config.kv_cache_groups
         ]
 

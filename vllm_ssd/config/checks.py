@@ -11,7 +11,6 @@ from vllm_ssd.compat.config import (
     file_or_path_exists,
     get_config,
     get_tokenizer,
-    is_draft_head,
 )
 
 if TYPE_CHECKING:
@@ -28,26 +27,48 @@ SHAPES = (
 _COUPLED = "the verifier samples as plain vLLM does and keeps the matching prefix"
 _OWN_VERIFIER = "speculator_options['verify'] chooses how drafts are verified"
 _ONE_DEVICE = "the drafter runs on one device"
+_FOR_A_HEAD = "it is for a head, and the draft is a standalone model"
 # Each option's allowed values, and why there are no others.
-_SPECULATIVE_OPTIONS = {
+_SPECULATIVE_OPTIONS: dict[str, tuple[tuple, str]] = {
     "rejection_sample_method": (("standard",), _OWN_VERIFIER),
+    "prompt_lookup_min": ((None, 0), "it belongs to the method 'ngram'"),
+    "prompt_lookup_max": ((None, 0), "it belongs to the method 'ngram'"),
+}
+# vLLM's options that only some heads have.
+KEYS_OF_HEADS = (
+    *("dspark_draft_topk", "draft_lm_head_quantization"),
+    *("index_share_for_mtp_iteration", "xpress_topc"),
+)
+_DRAFT_MODEL_OPTIONS: dict[str, tuple[tuple, str]] = {
     "draft_sample_method": (("greedy",), "drafts use the request's own sampling"),
     "use_local_argmax_reduction": ((False,), _ONE_DEVICE),
     "draft_tensor_parallel_size": ((None, 1), _ONE_DEVICE),
     "draft_decode_context_parallel_size": ((None, 1), _ONE_DEVICE),
-    "prompt_lookup_min": ((None, 0), "it belongs to the method 'ngram'"),
-    "prompt_lookup_max": ((None, 0), "it belongs to the method 'ngram'"),
+    **dict.fromkeys(KEYS_OF_HEADS, ((None,), _FOR_A_HEAD)),
 }
 
 
 def check_speculative_options(spec: "SpeculativeConfig") -> None:
     if spec.model in get_args(SpeculativeMethod) and not os.path.isdir(spec.model):
         raise ValueError(
-            f'{spec.model!r} is a method, and "ssd" needs a draft model: set "model" '
-            f'to its name, or "method" to {spec.model!r}.'
+            f'{spec.model!r} is a method, and "model" is for a checkpoint. Remove it, '
+            f'or set "method" to {spec.model!r}.'
         )
-    for name, (allowed, reason) in _SPECULATIVE_OPTIONS.items():
-        if (value := getattr(spec, name)) not in allowed:
+    _refuse(spec, _SPECULATIVE_OPTIONS)
+
+
+def check_draft_model_options(spec: "SpeculativeConfig") -> None:
+    _refuse(spec, _DRAFT_MODEL_OPTIONS)
+    if spec.ssd_options.depth != "auto":
+        raise ValueError(
+            f"The method \"ssd\" does not support speculator_options['depth'] with "
+            f"{spec.model}: {_FOR_A_HEAD}. num_speculative_tokens limits its drafts."
+        )
+
+
+def _refuse(spec: "SpeculativeConfig", options: dict[str, tuple[tuple, str]]) -> None:
+    for name, (allowed, reason) in options.items():
+        if (value := getattr(spec, name, None)) not in allowed:
             raise ValueError(
                 f'The method "ssd" does not support {name}={value!r}: {reason}. '
                 "Remove it from the speculative config."
@@ -83,8 +104,7 @@ def check_engine(config: "VllmConfig") -> None:
         )
 
 
-def check_pair(spec: "SpeculativeConfig") -> None:
-    target, draft = spec.target_model_config, spec.draft_model_config
+def check_target(target: "ModelConfig") -> None:
     if target.enable_trace_replay:
         raise ValueError(
             f'The method "ssd" does not support enable_trace_replay: {_COUPLED}.'
@@ -94,6 +114,10 @@ def check_pair(spec: "SpeculativeConfig") -> None:
             f'The method "ssd" cannot verify for {target.model}: it is a diffusion '
             "model, with a sampler of its own."
         )
+
+
+def check_pair(spec: "SpeculativeConfig") -> None:
+    target, draft = spec.target_model_config, spec.draft_model_config
     if reason := _why_not_a_draft(spec):
         raise ValueError(f'The method "ssd" cannot draft with {draft.model}: {reason}.')
     if has_tokenizers(target, draft):
@@ -154,16 +178,10 @@ def is_recurrent(model: "ModelConfig") -> bool:
 
 def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
     draft = spec.draft_model_config
-    # This comes first, since vLLM rewrites a hybrid such as Qwen3.5 into its MTP head.
     if is_recurrent(draft):
         return (
             "its recurrent state cannot be branched. Choose a model with attention "
             "layers only"
-        )
-    if is_draft_head(spec):
-        return (
-            "it is a head that reads the target's hidden states, which do not exist "
-            "until the verification is over. Choose a standalone model"
         )
     if draft.is_encoder_decoder or draft.is_multimodal_model:
         return "the drafter is given token ids only. Choose a text-only decoder"

@@ -121,6 +121,11 @@ class Rule:
             # A wait that overran has changed the pass's curve, so it will not recur.
             self._chooser.observe(self._now, Round(tokens, self._expected_wait, other))
 
+    def observe_drafts(self, chances: np.ndarray, seconds: float) -> None:
+        """For a head, whose step has nothing to choose. It calls this in place of all
+        from `begin` to `observe_round`, with each row's mean chance."""
+        self._chooser.observe(self._now, Round(chances, seconds, 0.0))
+
     # Within a step.
 
     def begin(self, slots: list[int], width: int) -> None:

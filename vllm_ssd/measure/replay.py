@@ -21,7 +21,8 @@ from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.link.request import Request
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.wire import Pair
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
+from vllm_ssd.sources.speedup import StepSize
 
 VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
 _WRONG = 1 << 16  # A useless draft's tokens are the recorded ones plus this.

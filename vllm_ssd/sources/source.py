@@ -16,12 +16,14 @@ from vllm_ssd.compat.runner import (
 from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.verify.shapes import chain_parents, shapes_of
 
+CPU_KNEE, GPU_KNEE = 12, 192  # The rows that are first thought to double a time.
+
 
 class Draft(NamedTuple):
     """Each request's nodes, in order of chance. A part that is not wanted is None."""
 
     tokens: Tensor  # [requests, K], and -1 after a draft's end
-    shapes: Tensor | None  # As `shapes_of` gives them. Filler follows the row before.
+    shapes: Tensor | None  # As `shapes_of` gives them, with the filler's.
     chances: Tensor | None  # [requests, K], each given its parent
     extras: Tensor | None  # [requests, K, n], from the drafter, or NaN
 
@@ -41,12 +43,20 @@ class Wanted(NamedTuple):
     extras: int = 0  # The floats for each token.
 
 
+class Guesses(NamedTuple):
+    """A head's best tokens at each depth. The first of each form its chain."""
+
+    tokens: Tensor  # [requests, depth, choices], or -1
+    probs: Tensor
+
+
 class Outcome(NamedTuple):
     """A verification. Its tokens are at the ends of the texts in `RequestState`."""
 
     batch: InputBatch
     num_sampled: Tensor  # [requests]; 0 in the middle of a prompt
     seeds: Tensor  # [slots]
+    guesses: Guesses | None = None  # What a head then drafted.
 
 
 class Source:
@@ -79,6 +89,9 @@ class Source:
 
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         """`branches` is whether the target can verify a tree for this request."""
+
+    def end_verification(self) -> None:
+        """Called before a head drafts, so that the two can be timed apart."""
 
     def finish(self, ids: Iterable[str]) -> None:
         """These requests have ended."""

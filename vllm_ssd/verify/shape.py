@@ -26,7 +26,7 @@ class Shape:
         self.trees: Trees | None = None
         options = config.speculative_config.ssd_options
         method = config.speculative_config.speculator_config
-        self._is_heard = method.hears_the_worker(config)
+        self._is_heard = method.knows_the_drafts(config)
         self._is_forced = options.shape == "tree"
         self._is_wanted = options.shape != "chain" and config.num_speculative_tokens > 1
         self._refuse(options.needs_chains or _engines_reason(config))
@@ -51,7 +51,7 @@ class Shape:
         """vLLM reads the draft as a chain to apply these."""
         features = {
             "a thinking_token_budget": params.thinking_token_budget is not None,
-            # Only a scheduler that hears the worker can mask a tree for a grammar.
+            # Only a scheduler that is told a tree's shape can mask it for a grammar.
             "structured outputs": params.structured_outputs and not self._is_heard,
         }
         if reason := _first(features):

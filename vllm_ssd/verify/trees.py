@@ -41,6 +41,7 @@ class Trees:
         states: RequestState,
     ) -> None:
         self._groups, self._states = groups, states
+        self._layers = {name for group in groups for name in group}
         requests, width = states.draft_tokens.shape
         self._device = device = states.draft_tokens.device
         self._chain = torch.from_numpy(shapes_of(chain_parents(1, width))).to(device)
@@ -84,7 +85,8 @@ class Trees:
         else:
             counts = np.diff(batch.cu_num_logits_np)
             ends = batch.query_start_loc_np[1 : batch.num_reqs + 1]
-        if counts.max() <= 1:
+        # A head may ask for the metadata of its own layers alone.
+        if counts.max() <= 1 or metadata.keys().isdisjoint(self._layers):
             return metadata
 
         host, groups = _index_rows(counts, ends, batch.idx_mapping_np)
@@ -113,7 +115,7 @@ class Trees:
                 ours[name] = _Attention(
                     layout, written[index], tree_rows, metadata[name]
                 )
-        return ours
+        return metadata | ours  # A head's layers keep vLLM's.
 
     def restore_positions(self) -> None:
         """vLLM's verifier finds a request's first position from each row's index."""
@@ -128,12 +130,15 @@ class Trees:
         """[rows, K]: the rows after the root down to each of these, and then 0."""
         return self.shapes[slots, indices, PATH + 1 :]
 
-    def keep_accepted(self) -> None:
-        """Each rank finds the paths from the committed tokens, since with batch-sharded
-        sampling its verifier has seen only some of the requests."""
+    def keep_accepted(self) -> Tensor | None:
+        """Moves the accepted paths' KV, and gives those paths, if there were drafts.
+
+        Each rank finds them from the committed tokens, since with batch-sharded
+        sampling its verifier has seen only some of the requests.
+        """
         step, self._step = self._step, None
         if not (step and step.batch.num_draft_tokens):
-            return
+            return None
         batch, history = step.batch, self._states.all_token_ids.gpu
         # A row's sample is the token at the position after the row's own.
         after = self._lengths[:, : len(step.rows)].sum(0)
@@ -143,6 +148,7 @@ class Trees:
         paths = coupled_accept(committed, inputs, parents, starts, width).paths
         for group, caches in self._caches:
             keep_paths(caches, step.kv_slots[group], starts, paths)
+        return paths
 
 
 def _index_rows(

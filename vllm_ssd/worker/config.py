@@ -1,72 +1,80 @@
 """Tells vLLM what the method "ssd" is, and refuses what it cannot honour."""
 
+import copy
 import secrets
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.platforms import current_platform
 
 from vllm_ssd.compat.check import overrides
-from vllm_ssd.compat.config import MethodConfig
-from vllm_ssd.config import checks
+from vllm_ssd.compat.config import DraftModelSpeculatorConfig, SpeculatorConfig
+from vllm_ssd.compat.heads import stock_spec
+from vllm_ssd.config import checks, heads
 from vllm_ssd.config.options import Options
-from vllm_ssd.control.width import MOST_ROWS, ladder
-from vllm_ssd.worker import extension, graph_sizes, host, metrics
+from vllm_ssd.worker import extension, host, metrics
+from vllm_ssd.worker.steering import Steering, default_width
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
-
-_SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
-# K where the rule can use fewer rows, and where all of them are always verified.
-_AUTO_WIDTH, _FIXED_WIDTH = 15, 5
-# The recurrent models that have only Gated DeltaNet layers, by their `model_type`.
-_DELTA_NETS = ("qwen3_next", "qwen3_5")
+    from vllm.config import SpeculativeConfig
 
 
-@overrides(MethodConfig)
-class SSDConfig(MethodConfig):
-    speculator_class = "vllm_ssd.worker.speculator.SSDSpeculator"
-    supported_options = frozenset({"speculator_options"})
+@overrides(DraftModelSpeculatorConfig)
+class SSDConfig(Steering, DraftModelSpeculatorConfig):
+    """Sets up any draft. An instance describes a standalone draft model."""
+
+    speculator_class = "vllm_ssd.worker.model.ModelSpeculator"
+    supported_options = frozenset({"speculator_options", *checks.KEYS_OF_HEADS})
     shares_target_positions = False
+
+    def __new__(cls, spec_config: "SpeculativeConfig") -> Any:
+        """vLLM knows one class for our name, and each head needs its own."""
+        if head := spec_config.ssd_head:
+            return _mixed_into(head)(spec_config)
+        return super().__new__(cls)
 
     @property
     def max_model_len(self) -> None:
         """None, since a request past the draft's context goes on with matches alone."""
 
     @classmethod
-    def default_model(cls, spec: "SpeculativeConfig") -> str:
-        raise ValueError('The method "ssd" needs a draft: set "model" to its name.')
+    def default_model(cls, spec: "SpeculativeConfig") -> None:
+        """None, since `configure` looks for MTP layers."""
 
     @classmethod
     def configure(cls, spec: "SpeculativeConfig") -> None:
         spec.ssd_options = Options.parse(spec.speculator_options)  # Before a download.
+        spec.ssd_head = None  # vLLM's config class for the head, if there is one.
         checks.check_combinations(spec)
         checks.check_speculative_options(spec)
+        checks.check_target(spec.target_model_config)
         for address in spec.ssd_options.addresses:
             from vllm_ssd.fleet.address import key_for
 
             key_for(address)  # A missing key is refused before the models load.
-        spec.draft_tensor_parallel_size = 1
-        super().configure(spec)
+        if spec.num_speculative_tokens is None:
+            spec.num_speculative_tokens = default_width(spec)
+
+        # Only the checkpoint can tell a head, so it is first read as a draft model.
+        as_a_model = copy.copy(spec)
+        as_a_model.draft_tensor_parallel_size = 1
+        as_a_model.draft_decode_context_parallel_size = None
+        super().configure(as_a_model)
+        if method := heads.method_of(as_a_model):
+            checkpoint = as_a_model.draft_model_config or spec.target_model_config
+            heads.configure(spec, method, checkpoint.hf_config)
+        else:
+            checks.check_draft_model_options(spec)
+            vars(spec).update(vars(as_a_model))
+            checks.check_pair(spec)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
-        if spec.num_speculative_tokens is None:
-            # The ratio test's distributions take memory for each of the K positions.
-            is_coupled = spec.ssd_options.verify == "coupled"
-            target = spec.target_model_config
-            rule_picks_width = (
-                is_coupled
-                and _steers(spec, spec.target_parallel_config, target)
-                and _has_graphs_at_any_width(target)
-            )
-            spec.num_speculative_tokens = (
-                _AUTO_WIDTH if rule_picks_width else _FIXED_WIDTH
-            )
+        """It is the most that a step verifies, which no checkpoint decides."""
 
     @classmethod
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
-        checks.check_pair(spec)
         parallel = spec.target_parallel_config
         extension.attach(parallel)
         metrics.attach()
@@ -83,58 +91,29 @@ class SSDConfig(MethodConfig):
                 gpus = range(current_platform.device_count())
                 spec.ssd_busy_gpus = list(filter(host.is_busy, gpus))
 
-    def update_vllm_config(self, config: "VllmConfig") -> None:
-        scheduler = config.scheduler_config
-        if scheduler.scheduler_cls != _SCHEDULER:
-            self.spec_config.ssd_users_scheduler = scheduler.scheduler_cls
-            scheduler.scheduler_cls = _SCHEDULER
-        if self.draft_lengths(config):
-            graph_sizes.thin(config)
 
-    def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
-        if self.steers(config) and _has_graphs_at_any_width(config.model_config):
-            return ladder(self.num_speculative_tokens)
-        return None
+@overrides(SpeculatorConfig)
+class HeadConfig(Steering):
+    """To be mixed into vLLM's config class for a head. That class would size the head
+    by K, so here it is asked at the head's depth."""
 
-    def max_verified_tokens(self, config: "VllmConfig") -> int | None:
-        return MOST_ROWS if self.steers(config) else None
+    speculator_class = "vllm_ssd.worker.head.HeadSpeculator"
+    prefer_dense_token_history = True  # The matcher reads all of it in every step.
 
-    def steers(self, config: "VllmConfig") -> bool:
-        """Whether the rule chooses the width."""
-        return _steers(self.spec_config, config.parallel_config, config.model_config)
+    @property
+    def num_lookahead_tokens(self) -> int:
+        return self._stock.num_lookahead_tokens
 
-    def hears_the_worker(self, config: "VllmConfig") -> bool:
-        return _hears_the_worker(self.spec_config, config.parallel_config)
+    @property
+    def num_prefill_lookahead_tokens(self) -> int:
+        return self._stock.num_prefill_lookahead_tokens
 
-    def trims(self, config: "VllmConfig") -> bool:
-        """Whether the scheduler can give each request rows of its own."""
-        is_async = config.scheduler_config.async_scheduling
-        return not is_async and self.hears_the_worker(config)
+    @property
+    def _stock(self) -> Any:
+        spec = self.spec_config
+        return spec.ssd_head(stock_spec(spec, spec.ssd_depth))
 
 
-def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:
-    # An external launcher runs a scheduler in each rank, and they must all agree.
-    return parallel.distributed_executor_backend != "external_launcher" and not (
-        spec.enable_adaptive_verification
-        or spec.prefill_context_kv_only
-        or getattr(spec, "prefill_skip_draft_verification", False)  # Since vLLM 0.36.
-    )
-
-
-def _has_graphs_at_any_width(model: "ModelConfig") -> bool:
-    """vLLM captures Mamba2 and short convolutions only with K + 1 rows a request. A
-    config does not name its recurrent layers, so only known models are trusted."""
-    is_delta_net = model.hf_text_config.model_type.startswith(_DELTA_NETS)
-    return is_delta_net or not checks.is_recurrent(model)
-
-
-def _steers(
-    spec: "SpeculativeConfig", parallel: "ParallelConfig", model: "ModelConfig"
-) -> bool:
-    # Replicas that share experts step together, so all must draft as many tokens.
-    in_step = parallel.data_parallel_size > 1 and model.is_moe
-    return (
-        spec.ssd_options.fallback == "auto"
-        and _hears_the_worker(spec, parallel)
-        and not (in_step or spec.num_speculative_tokens_per_batch_size)
-    )
+@cache
+def _mixed_into(head: type) -> type:
+    return type(f"SSD{head.__name__}", (HeadConfig, head), {"__module__": __name__})

@@ -37,7 +37,7 @@ def scheduler_class(config: VllmConfig) -> type:
     if isinstance(base, str):
         base = resolve_name(base)
     ours: list[type] = [StampsRequests]
-    if spec.speculator_config.hears_the_worker(config):
+    if spec.speculator_config.knows_the_drafts(config):
         ours.append(CountsDrafts)
     if spec.speculator_config.trims(config):
         ours.append(TrimsDrafts)

@@ -13,10 +13,10 @@ from vllm_ssd.compat.host import gpu_memory
 from vllm_ssd.config.placement import Placement
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.link.messages import Load
+from vllm_ssd.sources.source import CPU_KNEE, GPU_KNEE
 
 # The most tokens in one pass, and so the longest that an answer can be held up.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
-_CPU_KNEE, _GPU_KNEE = 12, 192  # The rows that are first thought to double a time.
 _CPU_KV_BYTES = 1 << 30
 _SHARED_GPU_KV_SHARE = 0.025
 _OWN_GPU_SHARE = 0.85
@@ -79,8 +79,8 @@ def rule_setting(config: VllmConfig, placement: Placement) -> Setting:
         config.speculative_config.speculator_config.trims(config),
         options.overlaps(share),
         share,
-        _CPU_KNEE if on_cpu else _GPU_KNEE,
-        _CPU_KNEE if drafts_on_cpu else _GPU_KNEE,
+        CPU_KNEE if on_cpu else GPU_KNEE,
+        CPU_KNEE if drafts_on_cpu else GPU_KNEE,
     )
 
 

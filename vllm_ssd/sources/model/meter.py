@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_ssd.control.ema import EMA
 from vllm_ssd.control.rule import Rule
 from vllm_ssd.link.client import Drafters
 from vllm_ssd.link.messages import Read
 from vllm_ssd.link.request import Request
+from vllm_ssd.sources.speedup import Speedup, StepSize
 from vllm_ssd.trace import Trace
-
-_SPEEDUP_MEMORY = 200  # In steps.
 
 
 class Verified(NamedTuple):
@@ -24,13 +22,6 @@ class Verified(NamedTuple):
     accepted: int
     scheduled: int  # Draft positions that it verified, filler included.
     seed: int
-
-
-class StepSize(NamedTuple):
-    decoding: int  # Requests that were past their prompts.
-    rows: int  # Theirs, with drafts and filler.
-    prompt_rows: int = 0
-    ended_prompts: int = 0  # Requests that got their first token, and will go on.
 
 
 class Meter:
@@ -45,11 +36,10 @@ class Meter:
         self._counters, self._launched_at = client.counters, clock()
         self._resting: StepSize | None = None  # The last step, if it had width 0.
         self._waited = 0.0  # In this round.
-        self._plain, self._spent = EMA(0.0, _SPEEDUP_MEMORY), EMA(0.0, _SPEEDUP_MEMORY)
+        self._speedup = Speedup(rule.step_seconds, client.counters)
 
     def stats(self) -> dict[str, Any]:
-        spent = self._spent.mean
-        return {"estimated_speedup": float(self._plain.mean / spent) if spent else None}
+        return {"estimated_speedup": self._speedup.estimate}
 
     @contextmanager
     def round(self, size: StepSize, batch: list[Verified]) -> Iterator[None]:
@@ -63,9 +53,8 @@ class Meter:
         if batch:
             self._rule.observe_round(drafting - self._waited, self._waited, lost)
         if seconds:
-            self._count_step(
-                size, sum(one.accepted for one in batch), seconds, drafting
-            )
+            accepted = sum(one.accepted for one in batch)
+            self._speedup.count_step(size, accepted, seconds, drafting)
 
     def rest(self, size: StepSize) -> None:
         """The time between two calls is that of this step or of the one before."""
@@ -73,11 +62,10 @@ class Meter:
         seconds, _ = self._end_step(size, is_timed=size == last)
         self._launched_at, self._resting = self._clock(), size
         if seconds:
-            self._count_step(size, 0, seconds, 0.0)
+            self._speedup.count_step(size, 0, seconds, 0.0)
             self._counters.resting_steps += not size.prompt_rows
         elif last and size.decoding:  # Whichever step that was, it was a plain one.
-            self._plain.observe(elapsed)
-            self._spent.observe(elapsed)
+            self._speedup.observe(elapsed, elapsed)
 
     @contextmanager
     def waiting(self, requests: int) -> Iterator[None]:
@@ -139,18 +127,3 @@ class Meter:
         for one in passes[-2:]:  # A GPU makes many, and each costs time here.
             self._rule.observe_pass(one.rows, one.seconds)
         return passes
-
-    def _count_step(
-        self, size: StepSize, accepted: int, verifying: float, drafting: float
-    ) -> None:
-        step, counters = self._rule.step_seconds, self._counters
-        # Plain decoding would have spent as long on the prompts.
-        prompts = step(size.rows + size.prompt_rows) - step(size.rows)
-        plain = float(step(size.decoding) * (1 + accepted / size.decoding) + prompts)
-        self._plain.observe(plain)
-        self._spent.observe(verifying + drafting)
-        if not size.prompt_rows:
-            counters.steps += 1
-            counters.verify_seconds += float(verifying)
-            counters.step_seconds += float(verifying + drafting)
-            counters.plain_seconds += plain

@@ -12,7 +12,8 @@ from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.link.client import Drafters
 from vllm_ssd.link.messages import NEVER, SHORT_BACKLOG
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.model.meter import Meter, StepSize, Verified
+from vllm_ssd.sources.model.meter import Meter, Verified
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.drafts import Drafts, Row, text_to_match
 from vllm_ssd.tree.keys import FIRST_KEY, key_step

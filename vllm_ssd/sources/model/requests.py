@@ -1,22 +1,12 @@
 """Turns vLLM's new request into the one that the drafter follows."""
 
-import logging
-import reprlib
-from functools import lru_cache
-from typing import Annotated
-
-import msgspec
 from vllm import SamplingParams
 
 from vllm_ssd.compat.grammars import grammar_of
 from vllm_ssd.compat.runner import NewRequestData, RequestState
-from vllm_ssd.config.options import METHOD
 from vllm_ssd.link.messages import Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.request import Request
-
-logger = logging.getLogger("vllm.ssd")
-
-_CAP = Annotated[int, msgspec.Meta(ge=0)]
+from vllm_ssd.sources.caps import cap_of
 
 
 def request_of(
@@ -42,7 +32,7 @@ def request_of(
         started=len(tokens) > prompt_len,
         branches=branches,
         constraints=_constraints(params, prompt_len, states.vocab_size, after),
-        cap=min(_cap(params), states.num_speculative_steps),
+        cap=cap_of(params, states.num_speculative_steps),
     )
 
 
@@ -66,22 +56,3 @@ def _constraints(
         Grammar(*grammar, after) if grammar else None,
     )
     return found if found.has_penalties or found.allowed or found.grammar else None
-
-
-def _cap(params: SamplingParams) -> int:
-    extra = params.extra_args
-    if isinstance(extra, dict) and extra.get(METHOD) is not None:
-        try:
-            return msgspec.convert(extra[METHOD], _CAP, strict=False)
-        except (msgspec.ValidationError, UnicodeError):
-            _warn_once(reprlib.repr(extra[METHOD]))
-    return Request.cap
-
-
-@lru_cache(maxsize=64)
-def _warn_once(value: str) -> None:
-    logger.warning(
-        "SSD ignores a request's {'ssd': %s}: the value must be a whole number of "
-        "draft tokens, or 0 for none.",
-        value,
-    )

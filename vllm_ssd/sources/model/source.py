@@ -20,10 +20,11 @@ from vllm_ssd.link.client import Drafters
 from vllm_ssd.link.request import Request
 from vllm_ssd.sources.model import launch
 from vllm_ssd.sources.model.log import PeriodicLog, say_choices
-from vllm_ssd.sources.model.meter import StepSize, Verified
+from vllm_ssd.sources.model.meter import Verified
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.sources.model.requests import request_of
 from vllm_ssd.sources.source import HostDraft, Outcome, Source
+from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
 from vllm_ssd.tree.matches import Matches
 
@@ -107,7 +108,7 @@ class ModelSource(Source):
 
     def _verified(self, outcome: Outcome) -> dict[int, Verified]:
         """By row of the batch, for the requests that have sampled."""
-        batch, num_sampled, seeds = outcome
+        batch, num_sampled, seeds, _ = outcome
         slots, history = batch.idx_mapping, self._states.all_token_ids.gpu
         starts = (self._states.total_len.gpu[slots] - num_sampled)[:, None]
         columns = (starts + self._depths).clamp(max=history.shape[1] - 1)

@@ -1,0 +1,277 @@
+"""Each family of vLLM's heads under `ssd`, against plain vLLM and the stock method."""
+
+from functools import cache
+
+import pytest
+import torch
+from support.engines import Engine, generate, speculator_of, tokens_of
+from support.heads import FAMILIES, FEW, save_head, save_target
+from support.models import random_prompts
+
+from vllm_ssd.worker import metrics
+
+pytestmark = pytest.mark.slow
+
+ARGS = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
+PROMPTS = random_prompts(5, 17, 70)
+DEPTH = 4
+GREEDY = {"max_tokens": 48, "logprobs": 2}
+SAMPLED = GREEDY | {"temperature": 1, "seed": 3}
+REPEATING = GREEDY | {"allowed_token_ids": FEW[:1]}
+
+
+@pytest.fixture(scope="module")
+def targets(tiny, tmp_path_factory):
+    @cache
+    def target(mtp):
+        source = tiny("qwen2" if mtp else "qwen3", num_hidden_layers=4)
+        return save_target(source, tmp_path_factory.mktemp("target") / "few", mtp)
+
+    return target
+
+
+@pytest.fixture(scope="module")
+def plain(targets):
+    """One engine for each target."""
+    engines = {}
+
+    def answer(target, prompts, params):
+        if target not in engines:
+            engines[target] = Engine(target, **ARGS)
+        return engines[target].generate(prompts, params)
+
+    yield answer
+    for engine in engines.values():
+        engine.close()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(family, marks=() if family == "eagle3" else pytest.mark.long)
+        for family in FAMILIES
+    ],
+)
+def pair(request, targets, tmp_path_factory):
+    """The family, the target, and the keys that name the head."""
+    family, target = request.param, targets(request.param == "mtp")
+    if family == "mtp":
+        return family, target, {}
+    path = tmp_path_factory.mktemp("drafts") / "head"  # The name says nothing.
+    return family, target, {"model": save_head(family, path, target)}
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
+def engine(request, pair):
+    _, target, keys = pair
+    spec = {"method": "ssd", **keys}
+    with Engine(target, spec, async_scheduling=request.param, **ARGS) as engine:
+        yield engine
+
+
+def assert_same(ours, theirs):
+    assert tokens_of(ours) == tokens_of(theirs)
+    for a, b in zip(ours, theirs, strict=True):
+        for x, y in zip(a.outputs[0].logprobs, b.outputs[0].logprobs, strict=True):
+            values = [{token: one.logprob for token, one in z.items()} for z in (x, y)]
+            assert values[0] == pytest.approx(values[1], abs=5e-3)
+
+
+def accepted_paths(llm, params):
+    """The answers, and the rows of each accepted path after its root."""
+    from vllm_ssd.verify.verifier import CoupledVerifier
+
+    accept, paths = CoupledVerifier.accept, []
+
+    def accept_and_note(*args):
+        found = accept(*args)
+        rows = zip(found.paths.tolist(), found.counts.tolist(), strict=True)
+        paths.extend(path[1:count] for path, count in rows)
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CoupledVerifier, "accept", accept_and_note)
+        return generate(llm, PROMPTS, params), paths
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_side_branches_give_plains_tokens_and_logprobs(engine, pair, plain, params):
+    ours, paths = engine.run(accepted_paths, params)
+    assert_same(ours, plain(pair[1], PROMPTS, params))
+    assert sum(path != list(range(1, len(path) + 1)) for path in paths) > 5
+
+
+def test_a_match_runs_past_the_heads_depth(engine, pair, plain):
+    params = [REPEATING, GREEDY, SAMPLED]
+    with engine.counting() as grown:
+        ours, paths = engine.run(accepted_paths, params)
+    assert_same(ours, plain(pair[1], PROMPTS, params))
+    assert max(map(len, paths)) > 2 * DEPTH
+    # Filler that happens to be right is accepted, but not counted.
+    assert 0.8 < grown["accepted_tokens"] / sum(map(len, paths)) <= 1
+
+
+def accepted_at_any_temperature(llm, params):
+    from vllm import SamplingParams
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SamplingParams, "_verify_args", lambda self: None)
+        return accepted_paths(llm, params)[1]
+
+
+def test_the_head_draws_with_the_targets_noise(engine, pair):
+    """At this temperature the noise decides, so even a random head is right."""
+    params = {"temperature": 1000, "seed": 5, "max_tokens": 41}
+    if pair[0] in ("eagle3", "dspark"):  # These two have a smaller vocabulary.
+        params["allowed_token_ids"] = list(range(256, 384))
+    paths = engine.run(accepted_at_any_temperature, params)
+    assert sum(map(len, paths)) > 0.7 * DEPTH * len(paths)
+
+
+def chains_by_text(llm, skips_hidden_states=False):
+    """What vLLM's head drafted after each text that it was asked about."""
+    speculator, chains = speculator_of(llm), {}
+    stock = getattr(speculator, "_stock", type(speculator))
+    states = llm.llm_engine.model_executor.driver_worker.model_runner.req_states
+    propose = stock.propose
+
+    def propose_and_note(self, batch, *args, **kwargs):
+        drafts = propose(self, batch, *args, **kwargs)
+        if kwargs["num_speculative_tokens"] < DEPTH:  # As in an answer's last step.
+            return drafts
+        for row in torch.nonzero(args[4]).flatten().tolist():
+            slot = batch.idx_mapping[row]
+            text = states.all_token_ids.gpu[slot, : states.total_len.gpu[slot]]
+            chains[tuple(text.tolist())] = drafts[row].tolist()
+        return drafts
+
+    llm.reset_prefix_cache()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stock, "propose", propose_and_note)
+        if skips_hidden_states:
+            follow = speculator._follow_accepted
+            patch.setattr(speculator, "_follow_accepted", lambda b, *_: follow(b))
+        generate(llm, PROMPTS, [REPEATING, GREEDY, GREEDY])
+    return chains
+
+
+@pytest.fixture(scope="module")
+def stock_chains(pair):
+    family, target, keys = pair
+    spec = {"method": family, "num_speculative_tokens": DEPTH, **keys}
+    with Engine(target, spec, **ARGS) as stock:
+        return stock.run(chains_by_text)
+
+
+@pytest.mark.parametrize("gathers_wrongly", [False, True])
+def test_after_any_path_the_head_drafts_as_under_stock(
+    engine, stock_chains, gathers_wrongly
+):
+    ours = engine.run(chains_by_text, gathers_wrongly)
+    texts = ours.keys() & stock_chains.keys()
+    pairs = [(len(text), ours[text], stock_chains[text]) for text in texts]
+    differing = [one for one in pairs if one[1] != one[2]]
+    assert len(texts) > 30
+    assert len(differing) > 5 if gathers_wrongly else not differing, differing
+
+
+def watched_steps(llm):
+    """Gives the answers, and each step's width. Width 0 is asked for midway."""
+    from support.no_reads import no_host_reads, unwatched
+
+    from vllm_ssd.compat.matcher import SuffixSpeculator
+    from vllm_ssd.control.rule import Rule
+    from vllm_ssd.sources.head import guesses, meter, source
+    from vllm_ssd.verify import trees
+
+    speculator, widths = speculator_of(llm), []
+    propose = speculator.propose
+
+    def watched_propose(*args, **kwargs):
+        widths.append(kwargs["num_speculative_tokens"])
+        with no_host_reads():
+            return propose(*args, **kwargs)
+
+    # On a GPU these are vLLM's own code, Triton kernels, and a finished copy's reader.
+    on_the_host = [(speculator._stock, "propose"), (SuffixSpeculator, "propose")]
+    on_the_host += [(trees, "coupled_accept"), (trees, "keep_paths")]
+    on_the_host += [(source, "merge_drafts"), (meter.HeadMeter, "_take")]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in on_the_host:
+            patch.setattr(owner, name, unwatched(getattr(owner, name)))
+        # Our sampling runs inside vLLM's code, and is watched again there.
+        sample = no_host_reads()(guesses.GuessTable.sample)
+        patch.setattr(guesses.GuessTable, "sample", sample)
+        patch.setattr(guesses, "noised_topk", unwatched(guesses.noised_topk))
+        patch.setattr(speculator, "propose", watched_propose)
+        patch.setattr(Rule, "end_step", lambda *_: (15, 0, 1, 3)[len(widths) // 5 % 4])
+        return generate(llm, PROMPTS, SAMPLED), widths
+
+
+def test_no_step_reads_the_device_at_any_width(engine, pair, plain):
+    ours, widths = engine.run(watched_steps)
+    assert_same(ours, plain(pair[1], PROMPTS, SAMPLED))
+    assert set(widths) >= {0, 1, 3, 15}
+
+
+def assert_serves_every_kind(engine, plain, target):
+    """The last request runs to the end of the context."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    prompts = random_prompts(9, 20, 40, 70, 30, 230, seed=1)
+    kinds = [
+        {"structured_outputs": StructuredOutputsParams(regex="[a-z ]{60}")},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.2},
+        {"top_k": 3, "top_p": 0.9, "n": 2},
+        {"extra_args": {"ssd": 0}},
+        {"extra_args": {"ssd": 2}},
+        {},
+    ]
+    params = [SAMPLED | kind | {"logprobs": None} for kind in kinds]
+    params[0]["ignore_eos"] = False
+    with engine.counting() as grown:
+        ours = engine.tokens(prompts, params)
+    assert ours == tokens_of(plain(target, prompts, params))
+    assert grown["accepted_tokens"] > 50 and grown["side_tokens"] > 50
+
+
+def test_every_kind_of_request(engine, pair, plain):
+    hits = engine.metric("vllm:prefix_cache_hits")
+    for _ in range(2):
+        assert_serves_every_kind(engine, plain, pair[1])
+    assert engine.metric("vllm:prefix_cache_hits") > hits
+    assert engine.stats().keys() >= metrics._COUNTERS.keys() | metrics._GAUGES.keys()
+
+
+def test_a_request_can_refuse_drafts(engine):
+    with engine.counting() as grown:
+        engine.tokens(PROMPTS, {"extra_args": {"ssd": 0}})
+    assert not grown["drafted_tokens"] and grown["resting_steps"] > 20
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"num_gpu_blocks_override": 20, "async_scheduling": True},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.long),
+        pytest.param({"enforce_eager": False}, marks=pytest.mark.long),
+    ],
+    ids=["preemption", "ranks", "compiled"],
+)
+def test_other_engines(targets, plain, tmp_path, args):
+    target = targets(False)
+    spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
+    with Engine(target, spec, **ARGS | args) as engine:
+        assert_serves_every_kind(engine, plain, target)
+        if "num_gpu_blocks_override" in args:
+            engine.tokens(random_prompts(60, 60, 60, 60, seed=2), {"max_tokens": 60})
+            assert engine.metric("vllm:num_preemptions") > 0
+            assert_serves_every_kind(engine, plain, target)
+
+
+def test_with_no_head_matches_draft_alone(targets, plain):
+    target, params = targets(False), [REPEATING, GREEDY, SAMPLED]
+    with Engine(target, {"method": "ssd"}, **ARGS) as engine:
+        ours, paths = engine.run(accepted_paths, params)
+    assert_same(ours, plain(target, PROMPTS, params))
+    assert max(map(len, paths)) > 8

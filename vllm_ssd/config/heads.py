@@ -1,0 +1,94 @@
+"""Which head a speculative config names, how deep it drafts, and what it refuses."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from vllm_ssd.compat.heads import method_of_checkpoint, mtp_layers, resolve_head
+from vllm_ssd.config.checks import is_recurrent
+from vllm_ssd.config.options import HEAD_OPTIONS, NO_HEAD, Options
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
+
+# Each further token costs a pass, and a head was seldom trained to go deeper.
+_AUTO_DEPTH = 4
+_MAX_WIDTH = 63  # The merge holds all of a request's candidates in one kernel program.
+_SHARED_OPTIONS = {*HEAD_OPTIONS, "shape", "staged"}
+
+
+def method_of(spec: "SpeculativeConfig") -> str | None:
+    """vLLM's name for the head, `NO_HEAD` for matches alone, or None for a draft model.
+    If there is a `model`, its config must have been read."""
+    if spec.ssd_options.head != "auto":
+        return spec.ssd_options.head
+    if spec.model is None:
+        return "mtp" if mtp_layers(spec) else NO_HEAD
+    draft, target = spec.draft_model_config, spec.target_model_config
+    # vLLM rewrites a small hybrid such as Qwen3.5 into its own MTP head.
+    if is_recurrent(draft) and draft.get_hidden_size() != target.get_hidden_size():
+        return None
+    return method_of_checkpoint(spec)
+
+
+def configure(spec: "SpeculativeConfig", method: str, checkpoint: Any) -> None:
+    """`checkpoint` is the Transformers config that the head comes with."""
+    _refuse_options(spec, method)
+    spec.ssd_depth = _depth(spec, method, checkpoint)
+    head = resolve_head(spec, method, spec.ssd_depth or spec.num_speculative_tokens)
+    if method != NO_HEAD and not head.uses_target_hidden_states:
+        raise ValueError(
+            f'The method "ssd" cannot draft with {spec.model}: {method!r} is neither a '
+            "head that reads the target's hidden states nor a standalone model."
+        )
+    spec.ssd_head = head
+
+
+def describe(spec: "SpeculativeConfig") -> str:
+    """What drafts, once `configure` has run."""
+    if not spec.ssd_depth:
+        return "matches in the text alone"
+    head = f"the {spec.method} head of {spec.model}, to a depth of {spec.ssd_depth}"
+    return head + ", and matches in the text" * spec.ssd_options.staged
+
+
+def _refuse_options(spec: "SpeculativeConfig", method: str) -> None:
+    options, width = spec.ssd_options, spec.num_speculative_tokens
+    draft = "matches alone" if method == NO_HEAD else f"a head ({method})"
+    for option in fields(Options):
+        is_given = getattr(options, option.name) != option.default
+        if is_given and option.name not in _SHARED_OPTIONS:
+            raise ValueError(
+                f"speculator_options[{option.name!r}] is for a standalone draft model, "
+                f"and this config drafts with {draft}. Remove it."
+            )
+    faults = {
+        "enable_adaptive_verification": spec.enable_adaptive_verification,
+        f"num_speculative_tokens above {_MAX_WIDTH}": width > _MAX_WIDTH,
+        "a 'model'": method == NO_HEAD and spec.model is not None,
+        "a 'depth'": method == NO_HEAD and options.depth != "auto",
+        "'staged': false": method == NO_HEAD and not options.staged,
+    }
+    for fault in filter(faults.get, faults):
+        raise ValueError(f'The method "ssd" does not support {fault} with {draft}.')
+    if options.depth != "auto" and options.depth > width:
+        raise ValueError(
+            f"speculator_options['depth'] is {options.depth}, but a step verifies at "
+            f"most num_speculative_tokens={width}. Lower the one or raise the other."
+        )
+
+
+def _depth(spec: "SpeculativeConfig", method: str, checkpoint: Any) -> int:
+    if method == NO_HEAD:
+        return 0
+    if spec.ssd_options.depth != "auto":
+        return spec.ssd_options.depth
+    settings = checkpoint.to_dict() | (getattr(checkpoint, "dflash_config", None) or {})
+    block = settings.get("block_size") or settings.get("dspark_block_size")
+    if block and method not in ("eagle", "eagle3", "mtp"):
+        # DFlash counts the committed token that its block begins with.
+        has_anchor = method == "dflash" and not settings.get("sample_from_anchor")
+        return min(block - has_anchor, spec.num_speculative_tokens)
+    depth = min(_AUTO_DEPTH, spec.num_speculative_tokens)
+    # vLLM goes through a checkpoint's MTP layers a whole number of times.
+    layers = settings.get("n_predict") or (method == "mtp" and mtp_layers(spec)) or 1
+    return depth - depth % layers if depth > layers else depth

@@ -1,0 +1,1 @@
+"""Drafts from one of vLLM's heads and from matches, all on the device."""

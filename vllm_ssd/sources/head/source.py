@@ -1,0 +1,134 @@
+"""From a head's guesses and a match to the next drafts, with no host sync."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+
+from vllm_ssd.compat.matcher import Matcher
+from vllm_ssd.compat.runner import InputBatch, NewRequestData, RequestState
+from vllm_ssd.config.heads import describe
+from vllm_ssd.control.rule import Setting
+from vllm_ssd.control.width import SchedulerFeedback
+from vllm_ssd.sources.caps import cap_of
+from vllm_ssd.sources.head.guesses import CHOICES
+from vllm_ssd.sources.head.meter import HeadMeter
+from vllm_ssd.sources.source import (
+    CPU_KNEE,
+    GPU_KNEE,
+    Draft,
+    Guesses,
+    Outcome,
+    Source,
+    Wanted,
+)
+from vllm_ssd_kernels.merge_drafts import CELLS, Offers, Slots, merge_drafts
+
+logger = logging.getLogger("vllm.ssd")
+
+# A cell of the calibration table begins as if so many candidates had been right, just
+# as its priors said. It returns there over about `_MEMORY` drafts.
+_FIRST_COUNT, _MEMORY = 2.0, 1000
+_NO_DRAFTER = {"draft_kv_usage": 0.0, "drafter_up": 1, "restarts": 0}
+_NO_DRAFTER |= {"drafter_gpus": 0}
+
+
+class HeadSource(Source):
+    def __init__(
+        self, states: RequestState, device: torch.device, config: VllmConfig
+    ) -> None:
+        super().__init__(states, device)
+        self._spec = config.speculative_config
+        self._matcher = Matcher(config, device, states)
+        slots, self._most = states.draft_tokens.shape
+        # With no head there is one depth, which never has a guess.
+        shape = slots, max(1, self._spec.ssd_depth), CHOICES
+        self._no_guesses = Guesses(
+            torch.full(shape, -1, device=device), self._zeros(torch.float32, *shape)
+        )
+        candidates = slots, shape[1] * CHOICES + self._most
+        self._slots = Slots(
+            states.all_token_ids.gpu,
+            states.total_len.gpu,
+            caps=self._zeros(torch.int32, slots),
+            branches=self._zeros(torch.int32, slots),
+            drafted_at=self._zeros(torch.int32, slots),
+            tokens=self._zeros(torch.int64, *candidates),
+            priors=self._zeros(torch.float32, *candidates),
+            cells=self._zeros(torch.int32, *candidates),
+        )
+        self._wants_drafts = np.zeros(slots, dtype=bool)
+        self._first_totals = self._zeros(torch.float32, 2, CELLS) + _FIRST_COUNT
+        self.begin_serving()
+
+    def begin_serving(self) -> None:
+        knee = CPU_KNEE if self._device.type == "cpu" else GPU_KNEE
+        setting = Setting(self._most, 0, False, False, 0.0, knee, knee)
+        slots, depth = len(self._wants_drafts), self._spec.ssd_depth
+        self.meter = HeadMeter(setting, slots, depth, self._device)
+        self._totals, self._width = self._first_totals.clone(), self._most
+
+    def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
+        cap = cap_of(new.sampling_params, self._most)
+        self._wants_drafts[slot] = cap > 0
+        self._slots.caps[slot].fill_(cap)
+        self._slots.branches[slot].fill_(branches)
+        self._slots.drafted_at[slot].zero_()
+
+    def end_verification(self) -> None:
+        self.meter.end_verification()
+
+    def draft(self, outcome: Outcome, width: int, wanted: Wanted) -> Draft:
+        batch, num_sampled, size = (
+            outcome.batch,
+            outcome.num_sampled,
+            len(outcome.num_sampled),
+        )
+        guesses = outcome.guesses or Guesses(*(one[:size] for one in self._no_guesses))
+        match, counts, lengths = self._matcher.find(batch, num_sampled)
+        if not self._spec.ssd_options.staged:
+            counts = torch.zeros_like(counts)
+        offers = Offers(
+            *guesses, match, counts, lengths, batch.idx_mapping, num_sampled
+        )
+        totals = self._totals.lerp_(self._first_totals, min(1.0, size / _MEMORY))
+        merged = merge_drafts(offers, self._slots, totals[0] / totals[1], totals, width)
+        report = num_sampled.float(), merged.sides, merged.chances[:, :width]
+        self._end_step(batch, width, torch.column_stack(report))
+        return Draft(
+            merged.tokens, merged.shapes if wanted.shapes else None, None, None
+        )
+
+    def rest(self, batch: InputBatch) -> None:
+        self._end_step(batch, 0, torch.zeros(batch.num_reqs, 2, device="cpu"))
+
+    def end_warm_up(self, has_trees: bool) -> None:
+        self.begin_serving()
+        spec, shape = self._spec, "a tree" if has_trees else "a chain"
+        chosen = shape, self._most, describe(spec)
+        logger.info("SSD drafts %s of up to %d tokens a step, from %s.", *chosen)
+        if spec.ssd_depth == self._most and spec.ssd_options.staged:
+            logger.info(
+                "num_speculative_tokens=%d leaves no room for a match to run past the "
+                "head. Remove it, and SSD chooses the width.",
+                self._most,
+            )
+
+    def stats(self) -> dict[str, Any]:
+        own = {"width": self._width, "drafter_pid": None}
+        return self.meter.stats() | _NO_DRAFTER | own
+
+    def load(self, model: str) -> str:
+        return "this engine has no standalone draft model"
+
+    def _end_step(self, batch: InputBatch, width: int, report: Tensor) -> None:
+        self.meter.end_drafting(batch, width, report)
+        self._width, wanted = width, self.meter.rule.end_step(batch.num_reqs)
+        wanted *= bool(self._wants_drafts[batch.idx_mapping_np].any())
+        self.feedback = SchedulerFeedback(wanted, batch.num_reqs)
+
+    def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._device)

@@ -1,0 +1,91 @@
+"""What "ssd" asks of the engine, whatever drafts: its scheduler, widths and graphs."""
+
+from typing import TYPE_CHECKING
+
+from vllm_ssd.compat.check import overrides
+from vllm_ssd.compat.config import MethodConfig
+from vllm_ssd.config import checks
+from vllm_ssd.control.width import MOST_ROWS, ladder
+from vllm_ssd.worker import graph_sizes
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+
+_SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
+# K where the rule can use fewer rows, and where all of them are always verified.
+_AUTO_WIDTH, _FIXED_WIDTH = 15, 5
+# The recurrent models that have only Gated DeltaNet layers, by their `model_type`.
+_DELTA_NETS = ("qwen3_next", "qwen3_5")
+
+
+@overrides(MethodConfig)
+class Steering(MethodConfig):
+    def update_vllm_config(self, config: "VllmConfig") -> None:
+        scheduler = config.scheduler_config
+        if scheduler.scheduler_cls != _SCHEDULER:
+            self.spec_config.ssd_users_scheduler = scheduler.scheduler_cls
+            scheduler.scheduler_cls = _SCHEDULER
+        if self.draft_lengths(config):
+            graph_sizes.thin(config)
+
+    def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
+        if self.steers(config) and _has_graphs_at_any_width(config.model_config):
+            return ladder(self.num_speculative_tokens)
+        return None
+
+    def max_verified_tokens(self, config: "VllmConfig") -> int | None:
+        return MOST_ROWS if self.steers(config) else None
+
+    def steers(self, config: "VllmConfig") -> bool:
+        """Whether the rule chooses the width."""
+        return _steers(self.spec_config, config.parallel_config, config.model_config)
+
+    def knows_the_drafts(self, config: "VllmConfig") -> bool:
+        """Whether the scheduler is told each draft's size and shape. A head's drafts
+        stay on the device."""
+        spec = self.spec_config
+        return not spec.ssd_head and _hears_the_worker(spec, config.parallel_config)
+
+    def trims(self, config: "VllmConfig") -> bool:
+        """Whether the scheduler can give each request rows of its own."""
+        is_async = config.scheduler_config.async_scheduling
+        return not is_async and self.knows_the_drafts(config)
+
+
+def default_width(spec: "SpeculativeConfig") -> int:
+    target = spec.target_model_config
+    rule_picks_width = (
+        # The ratio test's distributions take memory for each of the K positions.
+        spec.ssd_options.verify == "coupled"
+        and _steers(spec, spec.target_parallel_config, target)
+        and _has_graphs_at_any_width(target)
+    )
+    return _AUTO_WIDTH if rule_picks_width else _FIXED_WIDTH
+
+
+def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:
+    # An external launcher runs a scheduler in each rank, and they must all agree.
+    return parallel.distributed_executor_backend != "external_launcher" and not (
+        spec.enable_adaptive_verification
+        or spec.prefill_context_kv_only
+        or getattr(spec, "prefill_skip_draft_verification", False)  # Since vLLM 0.36.
+    )
+
+
+def _has_graphs_at_any_width(model: "ModelConfig") -> bool:
+    """vLLM captures Mamba2 and short convolutions only with K + 1 rows a request. A
+    config does not name its recurrent layers, so only known models are trusted."""
+    is_delta_net = model.hf_text_config.model_type.startswith(_DELTA_NETS)
+    return is_delta_net or not checks.is_recurrent(model)
+
+
+def _steers(
+    spec: "SpeculativeConfig", parallel: "ParallelConfig", model: "ModelConfig"
+) -> bool:
+    # Replicas that share experts step together, so all must draft as many tokens.
+    in_step = parallel.data_parallel_size > 1 and model.is_moe
+    return (
+        spec.ssd_options.fallback == "auto"
+        and _hears_the_worker(spec, parallel)
+        and not (in_step or spec.num_speculative_tokens_per_batch_size)
+    )
