@@ -173,6 +173,14 @@ def test_a_targets_mtp_layers_draft_unless_matches_are_asked_for(tiny, tmp_path)
         assert spec.method == method
 
 
+def test_another_models_mtp_layers_must_be_asked_for(tiny, tmp_path):
+    other = save_target(tiny("qwen2"), tmp_path / "other", mtp=True)
+    with pytest.raises(ValueError, match=r'only the MTP layers.*"head": "mtp"'):
+        configure(tiny("qwen2"), ssd(other))
+    spec = ssd(other, options={"head": "mtp"})
+    assert configure(tiny("qwen2"), spec).speculative_config.method == "mtp"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

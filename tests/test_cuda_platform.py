@@ -152,7 +152,7 @@ def test_a_heads_config_needs_only_its_method_changed(
     assert ours.async_scheduling and ours.schedulers > ASYNC_AND_STEERED
     assert ours.graphs_at_first == ours.graphs == ours.head.graphs
     assert ours.query_lens == ours.head.query_lens and max(ours.query_lens) == 16
-    assert ours.head.depth == 4
+    assert ours.head.depth == 4 and "ReturnsTokensAtOnce" not in ours.schedulers
 
 
 def test_stock_speculation_is_left_as_it_is(serve):

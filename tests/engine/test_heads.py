@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.engines import Engine, generate, speculator_of, tokens_of
 from support.heads import FAMILIES, FEW, save_head, save_target
-from support.models import random_prompts
+from support.models import VOCAB, random_prompts
 
 from vllm_ssd.worker import metrics
 
@@ -252,7 +252,10 @@ def test_a_request_can_refuse_drafts(engine):
 @pytest.mark.parametrize(
     "args",
     [
-        {"num_gpu_blocks_override": 20, "async_scheduling": True},
+        pytest.param(
+            {"num_gpu_blocks_override": 20, "async_scheduling": True},
+            marks=pytest.mark.long,
+        ),
         pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.long),
         pytest.param({"enforce_eager": False}, marks=pytest.mark.long),
     ],
@@ -267,6 +270,34 @@ def test_other_engines(targets, plain, tmp_path, args):
             engine.tokens(random_prompts(60, 60, 60, 60, seed=2), {"max_tokens": 60})
             assert engine.metric("vllm:num_preemptions") > 0
             assert_serves_every_kind(engine, plain, target)
+
+
+def match_after(llm, text):
+    """The real tokens of the match that a request with this text would get."""
+    from types import SimpleNamespace
+
+    speculator, one = speculator_of(llm), torch.ones(1, dtype=torch.int64)
+    with torch.inference_mode():
+        speculator._states.all_token_ids.gpu[0, : len(text)] = torch.tensor(text)
+        speculator._states.total_len.gpu[0] = len(text)
+        batch = SimpleNamespace(num_reqs=1, idx_mapping=one - 1)
+        tokens, counts, _ = speculator.source._matcher.find(batch, one)
+    return tokens[0, : counts[0]].tolist()
+
+
+def test_a_match_repeats_at_the_texts_end_and_stops_at_a_placeholder(engine):
+    assert engine.run(match_after, [7, 8, 9, 7]) == [8, 9, 7] * 5
+    assert engine.run(match_after, [7, 8, VOCAB, 9, 7]) == [8]
+    assert engine.run(match_after, [7, 8, 9]) == []
+
+
+def test_without_matches_a_draft_is_no_deeper_than_the_head(targets, plain, tmp_path):
+    target, params = targets(False), [REPEATING, GREEDY, SAMPLED]
+    spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
+    spec["speculator_options"] = {"staged": False, "depth": 2, "shape": "chain"}
+    with Engine(target, spec, **ARGS) as engine, engine.counting() as grown:
+        assert_same(engine.generate(PROMPTS, params), plain(target, PROMPTS, params))
+    assert grown["drafted_tokens"] == 2 * grown["drafts"] > 0
 
 
 def test_with_no_head_matches_draft_alone(targets, plain):

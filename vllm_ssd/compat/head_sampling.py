@@ -16,6 +16,7 @@ require(
     DraftModelSpeculator,
     *("sample_draft", "compute_draft_logits", "use_local_argmax_reduction"),
     *("draft_attn_layer_names", "temperature", "seeds", "vocab_size"),
+    "attn_vllm_config",
 )
 require(DSparkSpeculator, "_sample_logits", "_step_cols")
 

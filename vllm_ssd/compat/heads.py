@@ -46,7 +46,10 @@ def mtp_layers(spec: SpeculativeConfig) -> int:
     if overrides := MTPSpeculatorConfig.transformers_backend_hf_overrides(spec):
         return overrides["n_predict"]
     target = copy.deepcopy(spec.target_model_config.hf_config)
-    config = SpeculativeConfig.hf_config_override(target)
+    try:
+        config = SpeculativeConfig.hf_config_override(target)
+    except ValueError:  # Some families say so if a checkpoint has none.
+        return 0
     is_mtp = config.model_type in get_args(MTPModelTypes)
     return (getattr(config, "n_predict", 0) or 0) if is_mtp else 0
 

@@ -47,4 +47,6 @@ class Matcher:
         lengths = suffix.scratch[:size].amax(1) // (suffix.max_model_len + 1)
         periods = suffix.num_valid[:size]
         tokens = tokens.gather(1, self._columns % periods.clamp(min=1)[:, None])
-        return tokens, (periods > 0) * len(self._columns), lengths
+        # A prompt's multimodal placeholders may have ids that the embedding lacks.
+        is_known = (tokens >= 0) & (tokens < self._states.vocab_size)
+        return tokens, is_known.cumprod(1).sum(1) * (periods > 0), lengths

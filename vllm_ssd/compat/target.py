@@ -67,10 +67,14 @@ class Target:
         return bool(self._runner.cudagraph_manager.graphs)
 
     def capture_again(self) -> None:
-        manager = self._runner.cudagraph_manager
+        """vLLM captures a head's graphs along with the target's."""
+        of_a_head = vars(self._runner.speculator).values()
+        managers = [one for one in of_a_head if isinstance(one, CudaGraphManager)]
+        managers.append(self._runner.cudagraph_manager)
         # PyTorch cannot capture into a pool whose last graph has gone, so these stay.
-        old_graphs = list(manager.graphs.values())
-        manager.release_graphs()
+        old_graphs = [graph for one in managers for graph in one.graphs.values()]
+        for manager in managers:
+            manager.release_graphs()
         self._runner.capture_model()
         old_graphs.clear()
 

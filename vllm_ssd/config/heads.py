@@ -21,13 +21,25 @@ def method_of(spec: "SpeculativeConfig") -> str | None:
     If there is a `model`, its config must have been read."""
     if spec.ssd_options.head != "auto":
         return spec.ssd_options.head
-    if spec.model is None:
-        return "mtp" if mtp_layers(spec) else NO_HEAD
     draft, target = spec.draft_model_config, spec.target_model_config
-    # vLLM rewrites a small hybrid such as Qwen3.5 into its own MTP head.
-    if is_recurrent(draft) and draft.get_hidden_size() != target.get_hidden_size():
-        return None
-    return method_of_checkpoint(spec)
+    if spec.model is None:
+        method: str | None = "mtp" if mtp_layers(spec) else NO_HEAD
+    else:
+        method = method_of_checkpoint(spec)
+    if method != "mtp" or (draft and draft.speculator_config_class):
+        return method
+    if getattr((draft or target).hf_config, "dspark_block_size", None):
+        return "dspark"  # DeepSeek keeps these weights where MTP layers would be.
+    if spec.model in (None, target.model):
+        return method
+    # vLLM reads any model that has MTP layers as just those layers.
+    if is_recurrent(draft):
+        return None  # It is refused as a draft model, for its recurrent state.
+    raise ValueError(
+        f"vLLM would load only the MTP layers of {spec.model}. If they were trained "
+        """for this target, say so with "speculator_options": {"head": "mtp"}. """
+        "Otherwise choose a draft model that has none."
+    )
 
 
 def configure(spec: "SpeculativeConfig", method: str, checkpoint: Any) -> None:
@@ -83,10 +95,10 @@ def _depth(spec: "SpeculativeConfig", method: str, checkpoint: Any) -> int:
     if spec.ssd_options.depth != "auto":
         return spec.ssd_options.depth
     settings = checkpoint.to_dict() | (getattr(checkpoint, "dflash_config", None) or {})
-    block = settings.get("block_size") or settings.get("dspark_block_size")
+    block = settings.get(f"{method}_block_size") or settings.get("block_size")
     if block and method not in ("eagle", "eagle3", "mtp"):
-        # DFlash counts the committed token that its block begins with.
-        has_anchor = method == "dflash" and not settings.get("sample_from_anchor")
+        # A block may begin with the committed token, from which nothing is drafted.
+        has_anchor = not settings.get("sample_from_anchor", method == "dspark")
         return min(block - has_anchor, spec.num_speculative_tokens)
     depth = min(_AUTO_DEPTH, spec.num_speculative_tokens)
     # vLLM goes through a checkpoint's MTP layers a whole number of times.

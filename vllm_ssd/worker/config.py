@@ -98,7 +98,11 @@ class HeadConfig(Steering):
     by K, so here it is asked at the head's depth."""
 
     speculator_class = "vllm_ssd.worker.head.HeadSpeculator"
-    prefer_dense_token_history = True  # The matcher reads all of it in every step.
+
+    @property
+    def prefer_dense_token_history(self) -> bool:
+        """The matcher reads all of it in every step."""
+        return self.spec_config.ssd_options.staged
 
     @property
     def num_lookahead_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """The speculator for a head: vLLM's own class, with ours mixed in ahead of it."""
 
+import copy
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -10,7 +11,7 @@ from vllm.config import VllmConfig
 
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.head_sampling import sampling_mixins
-from vllm_ssd.compat.heads import stock_config
+from vllm_ssd.compat.heads import stock_config, stock_spec
 from vllm_ssd.compat.runner import (
     BaseSpeculator,
     InputBatch,
@@ -69,6 +70,14 @@ class HeadSpeculator(Speculator):
         self.guesses = GuessTable(slots, depth, device, use_fp64)
         if get_tp_group().rank_in_group == 0:
             self.source = HeadSource(req_states, device, vllm_config)
+
+    @property
+    def attn_vllm_config(self) -> VllmConfig:
+        """Unless a head drafts a block, its attention also serves the target's rows."""
+        config = copy.copy(super().attn_vllm_config)
+        if not self._spec.ssd_head.parallel_drafting:
+            config.speculative_config = stock_spec(self._spec, self._width)
+        return config
 
     @torch.inference_mode()
     def propose(

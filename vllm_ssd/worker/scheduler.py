@@ -45,7 +45,7 @@ def scheduler_class(config: VllmConfig) -> type:
     if spec.speculator_config.steers(config):
         ours.append(SteersWidth)
     in_one_thread = config.parallel_config.distributed_executor_backend == "uni"
-    if in_one_thread and config.scheduler_config.async_scheduling:
+    if in_one_thread and config.scheduler_config.async_scheduling and not spec.ssd_head:
         ours.append(ReturnsTokensAtOnce)
     return type(base.__name__, (*ours, base), {"__module__": __name__})
 
@@ -159,8 +159,8 @@ class SteersWidth(SchedulerMixin):
 class ReturnsTokensAtOnce(SchedulerMixin):
     """For async scheduling with the worker in the engine's own thread.
 
-    A step that drafts has ended by the time the worker returns. Were the next step
-    begun first, its tokens would be held back until that one had ended too.
+    A step that drafts with a model has ended by the time the worker returns. Were the
+    next step begun first, its tokens would be held back until that one had ended too.
     """
 
     _ended: SchedulerOutput | None = None

@@ -82,15 +82,14 @@ class HeadSource(Source):
         self.meter.end_verification()
 
     def draft(self, outcome: Outcome, width: int, wanted: Wanted) -> Draft:
-        batch, num_sampled, size = (
-            outcome.batch,
-            outcome.num_sampled,
-            len(outcome.num_sampled),
-        )
-        guesses = outcome.guesses or Guesses(*(one[:size] for one in self._no_guesses))
-        match, counts, lengths = self._matcher.find(batch, num_sampled)
-        if not self._spec.ssd_options.staged:
-            counts = torch.zeros_like(counts)
+        batch, num_sampled, _, guesses = outcome
+        size = batch.num_reqs
+        guesses = guesses or Guesses(*(one[:size] for one in self._no_guesses))
+        if self._spec.ssd_options.staged:
+            match, counts, lengths = self._matcher.find(batch, num_sampled)
+        else:
+            match = self._zeros(torch.int64, size, self._most)
+            counts = lengths = match[:, 0]
         offers = Offers(
             *guesses, match, counts, lengths, batch.idx_mapping, num_sampled
         )
