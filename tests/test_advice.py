@@ -54,7 +54,6 @@ def test_the_estimate_follows_steps_with_prompts():
         (GPU, ONE._replace(pass_slowdown=0.3), {}, None),
         (PROFILES["shared GPU"], ONE, {}, None),
         (GPU, DEAD, {"staged": False}, "not paying: the drafter is down"),
-        (CPU, ONE._replace(useless=1), {"staged": False}, "paying: the target rejects"),
         (CPU, BURST, {"width": 1} | WAIT, "not paying: verifying more rows costs"),
         (CPU._replace(is_gpu=True), BURST, {}, "not paying: drafts did not repay"),
         (GPU, ONE._replace(pass_slowdown=30), WAIT, "not paying: .* waiting"),
@@ -68,6 +67,18 @@ def test_the_advice_names_the_cause(profile, situation, options, said):
         replay.step()
     advice = advise(signs(Counter(replay.proposer.stats())))
     assert re.search(said, advice) if said else advice is None, advice
+
+
+def test_a_useless_draft_is_blamed_with_or_without_a_probe():
+    replay, said = run(CPU, ONE._replace(useless=1), staged=False), {}
+    for _ in range(3):
+        replay.client.counters.reset()
+        for _ in range(100):
+            replay.step()
+        stats = Counter(replay.proposer.stats())
+        said[stats["drafts"] > 0] = advise(signs(stats))
+    assert "not paying: the target rejects" in said[True]
+    assert "not paying: the drafter rests" in said[False]
 
 
 def test_the_log_gives_its_advice_once(monkeypatch):

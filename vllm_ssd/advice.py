@@ -72,6 +72,11 @@ def _why_not(found: Signs) -> str:
             "drafts did not repay their time at this load, so they are mostly off. "
             "Spread the load over more replicas, or serve it without speculation."
         )
+    if accepted is None:  # No draft was verified, so no row can be to blame.
+        return (
+            "the drafter rests, since its drafts did not repay its passes. Choose a "
+            "draft that suits this text, or a smaller one."
+        )
     return (
         "verifying more rows costs the target about what they gain. Lower the load on "
         "this replica, or num_speculative_tokens if you have fixed the width."
