@@ -104,9 +104,14 @@ def test_what_can_stand_in_for_a_function(ours, fits):
             "configure",
         ),
         (
-            "worker.scheduler",
+            "compat.scheduler",
             "vllm_ssd.compat.scheduler:Scheduler",
             "update_from_output",
+        ),
+        (
+            "worker.scheduler",
+            "vllm_ssd.compat.scheduler:Scheduler",
+            "update_draft_token_ids",
         ),
     ],
 )

@@ -151,7 +151,8 @@ def chains_by_text(llm, skips_hidden_states=False):
         if skips_hidden_states:
             follow = speculator._follow_accepted
             patch.setattr(speculator, "_follow_accepted", lambda b, *_: follow(b))
-        generate(llm, PROMPTS, [REPEATING, GREEDY, GREEDY])
+        varied = {"frequency_penalty": 1, "max_tokens": 80}  # More side branches win.
+        generate(llm, PROMPTS, [REPEATING, varied, varied])
     return chains
 
 

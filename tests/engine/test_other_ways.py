@@ -129,7 +129,7 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
         from vllm_ssd.sources.source import Wanted
 
         # Adaptive verification fixes the width, and so does this fallback.
-        spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.5, "fallback": "wait"})
+        spec = ssd(tiny("qwen3"), options={"draft_threshold": 0.8, "fallback": "wait"})
         llm = LLM(tiny("qwen3"), speculative_config=spec, **DEFAULTS)
         speculator_of(llm)._wanted = Wanted(chances=True)
         return llm
@@ -140,7 +140,7 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
     for length, probs in seen:
         assert all(0 < p <= 1 for p in probs[:length]) and not any(probs[length:])
         if 0 < length < 4:
-            assert math.prod(probs[:length]) < 0.5 <= math.prod(probs[: length - 1])
+            assert math.prod(probs[:length]) < 0.8 <= math.prod(probs[: length - 1])
 
 
 @pytest.mark.gpu
