@@ -10,6 +10,8 @@ from vllm_ssd import portable
 if os.environ.get(portable.SWITCH) == "1" or not portable._has_gpu():
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 os.environ.update(VLLM_NO_USAGE_STATS="1", TOKENIZERS_PARALLELISM="false")
+# On a GPU, Triton would round float32 to TF32, and the tests compare exact tokens.
+os.environ["TRITON_F32_DEFAULT"] = "ieee"
 # Tests run several engines on the same cores, where spinning threads starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shared drafter's key is made here, and not in the user's home.

@@ -37,7 +37,9 @@ class TreeLayout(NamedTuple):
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    return device.type == "cpu" or (dtype.itemsize == 2 and head_size in (64, 128))
+    """On a GPU, a block of larger keys would not fit every card's shared memory."""
+    fits = head_size in (32, 64, 128) and head_size * dtype.itemsize <= 256
+    return device.type == "cpu" or fits
 
 
 def tree_attention(

@@ -29,15 +29,16 @@ DEVICE = "cpu" if "TRITON_INTERPRET" in os.environ else "cuda"
 @pytest.mark.parametrize(
     "dtype",
     # The interpreter multiplies bfloat16's bits as integers.
-    [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
+    [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
 )
 @pytest.mark.parametrize("seed", range(10))
 def test_tree_attention(seed, dtype):
-    args = cases.attention(seed, dtype, (64, 128)[seed // 2 % 2], DEVICE)
+    size = (128, 256)[seed // 2 % 2] // dtype.itemsize
+    args = cases.attention(seed, dtype, size, DEVICE)
     ours, twins = (args[0].new_empty(args[0].shape) for _ in range(2))
     tree_attention_triton(*args, ours)
     tree_attention_torch(*args, twins)
-    tolerance = 4e-3 if dtype == torch.float16 else 3e-2
+    tolerance = {torch.float16: 4e-3, torch.float32: 1e-4, torch.bfloat16: 3e-2}[dtype]
     torch.testing.assert_close(ours, twins, atol=tolerance, rtol=0)
 
 
