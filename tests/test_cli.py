@@ -1,5 +1,6 @@
 """The commands, as far as they go without loading a model."""
 
+import argparse
 import json
 import socket
 import subprocess
@@ -8,10 +9,12 @@ from importlib.metadata import version
 
 import pytest
 from support.commands import run
+from support.heads import save_head, save_target
 from support.server import free_port
 
-from vllm_ssd.cli import demo
+from vllm_ssd.cli import bench, demo
 from vllm_ssd.measure.budget import Budget
+from vllm_ssd.measure.contenders import stock_method_of_head
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.records import Guesses, Piece
@@ -51,6 +54,25 @@ def test_version(capsys):
 def test_bad_arguments(capsys, argv, cause):
     code, said = run(capsys, "bench", *PAIR, *argv)
     assert code and cause in said
+
+
+@pytest.mark.parametrize("draft", ["eagle3", "mtp", "suffix", "draft_model"])
+def test_bench_races_a_draft_under_its_own_stock_method(tiny, tmp_path, draft):
+    target, given = tiny("qwen2", num_hidden_layers=4), {}
+    if draft == "mtp":
+        target = save_target(target, tmp_path / "target", mtp=True)
+    elif draft == "eagle3":
+        given = {"model": save_head(draft, tmp_path / "head")}
+    elif draft == "draft_model":
+        given = {"model": tiny("qwen3")}
+    bench.add_parser((parser := argparse.ArgumentParser()).add_subparsers())
+    argv = ["bench", "--model", target, "--methods", "draft_model", "ssd", "-k", "3"]
+    args = parser.parse_args(argv + ["--draft", given.get("model")] * bool(given))
+    head = stock_method_of_head(args.model, args.draft, {})
+    stock, ours = bench.contenders(args, head)
+    assert stock.config.items() >= ({"method": draft} | given).items()
+    assert ours.config == {"method": "ssd", "num_speculative_tokens": 3} | given
+    assert (stock.label, ours.label) == (f"{draft} K=3", "ssd K=3")
 
 
 def test_replay():
@@ -144,6 +166,12 @@ class TestDoctor:
             f"{one['verdict']:5}{one['check']:11}{one['text']}" for one in findings
         ]
         assert len(lines) == 7 and {*lines} <= {*said.splitlines()}
+
+    def test_a_head(self, tiny, capsys, tmp_path):
+        target, head = tiny("qwen3"), save_head("eagle3", tmp_path / "head")
+        code, said = run(capsys, "doctor", "--model", target, "--draft", head)
+        assert code == 0 and f"It drafts from the eagle3 head of {head}" in said
+        assert "Drafting runs in the target's workers." in said
 
     def test_the_file_of_vllm_serve(self, tiny, capsys, tmp_path):
         (path := tmp_path / "serve.yaml").write_text(

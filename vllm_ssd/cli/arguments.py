@@ -59,9 +59,9 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_pair(parser: argparse.ArgumentParser, required: bool) -> None:
-    parser.add_argument("--model", required=required, help="the target")
-    parser.add_argument("--draft", required=required, help="the draft model")
+def add_pair(parser: argparse.ArgumentParser, needs_model: bool = False) -> None:
+    parser.add_argument("--model", required=needs_model, help="the target")
+    parser.add_argument("--draft", help="its draft model or head")
     parser.add_argument(
         "--engine-args",
         type=json_object,

@@ -10,9 +10,15 @@ from typing import Any
 from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, whole
 from vllm_ssd.config.options import MAX_BUDGET, METHOD, Options
-from vllm_ssd.measure.contenders import HARDWARE, Contender, assign_hardware
+from vllm_ssd.measure.contenders import (
+    HARDWARE,
+    Contender,
+    assign_hardware,
+    stock_method_of_head,
+)
 
 _METHODS = ("plain", "ngram", "suffix", "draft_model", METHOD)
+_STOCK = {"method": "draft_model"}
 _K, _STOCK_K = "num_speculative_tokens", [3, 5]
 # What a method gets unless its --speculative-config says otherwise.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -27,7 +33,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "bench", help="compare plain decoding, stock speculation and SSD"
     )
-    arguments.add_pair(parser, required=True)
+    arguments.add_pair(parser, needs_model=True)
     arguments.add_prompts(parser, several=True)
 
     sweep = partial(arguments.add_sweep, parser)
@@ -87,12 +93,15 @@ def _run(args: argparse.Namespace) -> int:
     from vllm_ssd.measure.saved import Results
 
     _check_files(args)
-    entrants = contenders(args)
+    contenders(args)  # A bad one is refused before any model is looked for.
     sets = prompts.load_sets(
         args.prompts or [], max(args.concurrency), args.model, args.engine_args
     )
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    field = assign_hardware(entrants, args.hardware, args.engine_args)
+    head = stock_method_of_head(args.model, args.draft, args.engine_args)
+    field = assign_hardware(
+        contenders(args, head), args.hardware, args.engine_args, has_drafter=not head
+    )
     settings = Settings(
         args.model,
         args.max_tokens,
@@ -123,12 +132,15 @@ def _run(args: argparse.Namespace) -> int:
     return int(any(run.error for run in race.runs))
 
 
-def contenders(args: argparse.Namespace) -> list[Contender]:
-    """Plain decoding comes first, since the others' tokens are compared with its."""
+def contenders(args: argparse.Namespace, head: str | None = None) -> list[Contender]:
+    """Plain decoding comes first, since the others' tokens are compared with its. If
+    the draft is a `head`, that stock method takes the place of draft_model."""
     found = [Contender("plain", "plain", None)] if "plain" in args.methods else []
     configs = [{"method": method} for method in args.methods if method != "plain"]
+    if head:
+        configs = [{"method": head} if one == _STOCK else one for one in configs]
     for given in configs + args.speculative_config:
-        for config in _variants(given, args):
+        for config in _variants(given, args, head):
             method = str(config.get("method") or config.get("model"))
             sampled = config.get("draft_sample_method") == "probabilistic"
             if method == METHOD:
@@ -145,12 +157,14 @@ def contenders(args: argparse.Namespace) -> list[Contender]:
     return list({one.label: one for one in found}.values())
 
 
-def _variants(given: dict[str, Any], args: argparse.Namespace) -> list[dict[str, Any]]:
+def _variants(
+    given: dict[str, Any], args: argparse.Namespace, head: str | None
+) -> list[dict[str, Any]]:
     method = given.get("method")
     extras: list[dict[str, Any]] = [{}]
     if not (method or given.get("model")):
         raise ValueError('A --speculative-config needs a "method" or a "model".')
-    if method in ("draft_model", METHOD):
+    if args.draft and method in (head or "draft_model", METHOD):
         given = {"model": args.draft} | given
     if method == METHOD:
         options = given.get("speculator_options") or {}
@@ -161,7 +175,7 @@ def _variants(given: dict[str, Any], args: argparse.Namespace) -> list[dict[str,
             extras = [
                 {"speculator_options": options | {"budget": n}} for n in args.budget
             ]
-    elif "model" in given and "draft_sample_method" not in given:
+    elif ("model" in given or method == "mtp") and "draft_sample_method" not in given:
         extras += [{"draft_sample_method": "probabilistic"}] * any(args.temperature)
     lengths = args.k or _STOCK_K
     if method == METHOD:
@@ -175,10 +189,10 @@ def _ssd_k(text: str) -> int | None:
     return None if text == "auto" else whole(MAX_K)(text)
 
 
-def _label(config: dict[str, Any], draft: str) -> str:
+def _label(config: dict[str, Any], draft: str | None) -> str:
     rest = config | (config.get("speculator_options") or {})
     rest.pop("speculator_options", None)
-    if rest.get("model") == draft and rest.get("method"):
+    if draft and rest.get("model") == draft and rest.get("method"):
         del rest["model"]
     words = [str(rest.pop("method", None) or rest.pop("model"))]
     words += [f"K={k}"] if (k := rest.pop(_K, None)) else []

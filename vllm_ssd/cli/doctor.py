@@ -28,7 +28,7 @@ _GROUPS = {"ssd": "vllm.general_plugins", "ssd_portable": "vllm.platform_plugins
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check the installation and a pair")
-    arguments.add_pair(parser, required=False)
+    arguments.add_pair(parser)
     parser.add_argument(
         "--speculative-config",
         type=arguments.json_object,

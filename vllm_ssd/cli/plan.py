@@ -38,7 +38,7 @@ class _Choice(NamedTuple):
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("plan", help="predict whether SSD will pay")
-    arguments.add_pair(parser, required=False)
+    arguments.add_pair(parser)
     arguments.add_prompts(parser)
     parser.add_argument("--temperature", type=number(0, 2), default=0.0, metavar="T")
     arguments.add_sweep(parser, "-k", whole(MAX_K), [2, 3, 5, 7], "draft lengths")

@@ -43,8 +43,29 @@ class Field(NamedTuple):
     split: "Placement | None"
 
 
+def stock_method_of_head(
+    model: str, draft: str | None, engine_args: dict[str, Any]
+) -> str | None:
+    """vLLM's name for what `ssd` would draft with, or None for a draft model."""
+    from vllm.config import ParallelConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    given = {"method": METHOD} | ({"model": draft} if draft else {})
+    try:
+        args = EngineArgs(model, **engine_args | {"speculative_config": given})
+        spec = args.create_speculative_config(
+            args.create_model_config(), ParallelConfig()
+        )
+    except Exception:  # The engines that it stops will report it, and the rest go on.
+        return None
+    return spec.method if spec.ssd_head else None
+
+
 def assign_hardware(
-    contenders: list[Contender], wanted: list[str], engine_args: dict[str, Any]
+    contenders: list[Contender],
+    wanted: list[str],
+    engine_args: dict[str, Any],
+    has_drafter: bool = True,
 ) -> Field:
     """Our method gets an engine for each wanted setting that the machine can offer."""
     from vllm.platforms import current_platform
@@ -52,6 +73,12 @@ def assign_hardware(
     from vllm_ssd.compat.host import cpu_quota
     from vllm_ssd.config.placement import Host, available_cores, place
 
+    if not has_drafter:
+        if EQUAL not in wanted:
+            raise ValueError(
+                f"A head has no hardware of its own. Use --hardware {EQUAL}."
+            )
+        return Field([one._replace(hardware=((EQUAL,),)) for one in contenders], None)
     split, first_gpu = None, None
     if current_platform.is_cpu():
         split = place("auto", Host(available_cores(), cpu_quota=cpu_quota()))

@@ -56,7 +56,8 @@ class Results:
 
     @property
     def title(self) -> str:
-        models = f"{self.settings.get('model')} drafted by {self.settings.get('draft')}"
+        draft = self.settings.get("draft") or "itself"
+        models = f"{self.settings.get('model')} drafted by {draft}"
         count = max((run.devices for run in self.runs), default=0)
         devices = ", ".join(self.hardware.devices)
         return f"{models}\non {count} x {devices}" if devices else models
