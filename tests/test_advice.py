@@ -86,7 +86,7 @@ def test_the_log_gives_its_advice_once(monkeypatch):
     replay, said = Replay(GPU, Options(staged=False)), []
     monkeypatch.setattr(log.logger, "warning", lambda _, text: said.append(text))
     replay.enter(DEAD)
-    periodic = log.PeriodicLog()
+    periodic = log.DrafterLog()
     for _ in range(400):
         replay.step()
         periodic.maybe_write(replay.proposer.stats)

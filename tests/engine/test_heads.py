@@ -1,5 +1,6 @@
 """Each family of vLLM's heads under `ssd`, against plain vLLM and the stock method."""
 
+import re
 from functools import cache
 
 import pytest
@@ -242,6 +243,24 @@ def test_every_kind_of_request(engine, pair, plain):
         assert_serves_every_kind(engine, plain, pair[1])
     assert engine.metric("vllm:prefix_cache_hits") > hits
     assert engine.stats().keys() >= metrics._COUNTERS.keys() | metrics._GAUGES.keys()
+
+
+def logged(llm):
+    from vllm_ssd.sources import periodic
+
+    lines, log = [], speculator_of(llm).source._log
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(periodic.logger, "info", lambda text, *a: lines.append(text % a))
+        patch.setattr(log, "_interval", 0)
+        log._due = 0
+        generate(llm, PROMPTS[:1], REPEATING)
+    return lines
+
+
+def test_the_log_says_how_drafting_goes(engine):
+    engine.tokens(PROMPTS[:1], GREEDY)
+    line = r"SSD metrics: Drafted: \d+, Accepted: [1-9]\d*, Width: .* speed-up: \d"
+    assert any(re.match(line, one) for one in engine.run(logged)[1:])
 
 
 def test_a_request_can_refuse_drafts(engine):

@@ -115,14 +115,20 @@ class SamplingVerifier(RejectionSampler):
         sampler = self.sampler
         if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
             # vLLM takes these from each request's first rows, as suits a chain.
-            requests = (indices == 0).cumsum(0) - 1
-            order = starts[requests] + paths[requests, indices]
+            order = torch.arange(len(indices), device=indices.device)
+            order += shifts_to_paths(indices, paths)
             are_raw = sampler.logprobs_mode not in PROCESSED_LOGPROBS_MODES
             if sampler.return_sampling_mask or not are_raw:
                 processed = processed[order]
             if are_raw:
                 logits.copy_(logits[order])
         return processed, tokens, counts
+
+
+def shifts_to_paths(indices: Tensor, paths: Tensor) -> Tensor:
+    """How far from each row is the one at that index of its request's accepted path."""
+    requests = (indices == 0).cumsum(0) - 1
+    return paths[requests, indices] - indices
 
 
 def require_verifier(worker: Any, expected: type[RejectionSampler]) -> None:

@@ -1,10 +1,13 @@
 """The estimated speed-up over plain decoding. See docs/metrics.md."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.ema import EMA
 from vllm_ssd.link.counters import Counters
+
+if TYPE_CHECKING:
+    from vllm_ssd.compat.runner import InputBatch
 
 _MEMORY = 200  # In steps.
 
@@ -14,6 +17,14 @@ class StepSize(NamedTuple):
     rows: int  # Theirs, with drafts and filler.
     prompt_rows: int = 0
     ended_prompts: int = 0  # Requests that got their first token, and will go on.
+
+    @classmethod
+    def of(cls, batch: "InputBatch") -> "StepSize":
+        if not batch.has_prefill:
+            return cls(batch.num_reqs, batch.num_tokens)
+        is_decoding = batch.num_computed_prefill_tokens_np >= batch.prefill_len_np
+        rows = int(batch.num_scheduled_tokens[is_decoding].sum())
+        return cls(int(is_decoding.sum()), rows, batch.num_tokens - rows)
 
 
 class Speedup:

@@ -18,6 +18,7 @@ from vllm_ssd.compat.runner import (
     RequestState,
     get_tp_group,
 )
+from vllm_ssd.compat.sampler import shifts_to_paths
 from vllm_ssd.sources.head.guesses import GuessTable
 from vllm_ssd.sources.head.source import HeadSource
 from vllm_ssd.sources.source import Guesses, Outcome
@@ -63,11 +64,9 @@ class HeadSpeculator(Speculator):
         self._depth = depth = vllm_config.speculative_config.ssd_depth
         self._stock.__init__(self, stock_config(vllm_config, depth), device)  # type: ignore[misc]
         super().__init__(vllm_config, device, req_states)
-        slots, use_fp64 = (
-            len(req_states.draft_tokens),
-            vllm_config.model_config.use_fp64_gumbel,
-        )
-        self.guesses = GuessTable(slots, depth, device, use_fp64)
+        if depth:
+            slots, model = len(req_states.draft_tokens), vllm_config.model_config
+            self.guesses = GuessTable(slots, depth, device, model.use_fp64_gumbel)
         if get_tp_group().rank_in_group == 0:
             self.source = HeadSource(req_states, device, vllm_config)
 
@@ -118,7 +117,7 @@ class HeadSpeculator(Speculator):
         )
         if dummy_run:
             return last.repeat(1, self._width)
-        if not width and batch.num_draft_tokens_per_req is None:
+        if self._rests(batch, width):
             self.source.rest(batch)
             return last.repeat(1, self._width)
         guesses = self._guesses(batch, chain, depth) if depth else None
@@ -129,9 +128,8 @@ class HeadSpeculator(Speculator):
         trees = self._shape.trees
         paths = trees.keep_accepted() if trees else None
         if paths is not None and self._depth:
-            rows, indices = batch.logits_indices, batch.expanded_local_pos
-            requests = (indices == 0).cumsum(0) - 1
-            order = rows - indices + paths[requests, indices]
+            rows = batch.logits_indices
+            order = rows + shifts_to_paths(batch.expanded_local_pos, paths)
             # A model may give one tensor as both its last and an auxiliary state.
             tensors = batch.input_ids, *hidden_states
             for tensor, ordered in [(one, one[order]) for one in tensors]:

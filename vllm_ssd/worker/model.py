@@ -88,7 +88,7 @@ class ModelSpeculator(Speculator):
         )
         if dummy_run:
             return last.repeat(1, self._width)
-        if not width and batch.num_draft_tokens_per_req is None:
+        if self._rests(batch, width):
             self._cores.borrow(True)
             self.source.rest(batch)
             return last.repeat(1, self._width)

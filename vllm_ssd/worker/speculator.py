@@ -72,6 +72,10 @@ class Speculator(BaseSpeculator):
             self._shape.trees.release()
         super().shutdown()
 
+    def _rests(self, batch: InputBatch, width: int) -> bool:
+        """Whether this step verified no draft, and none is wanted for the next."""
+        return not width and batch.num_draft_tokens_per_req is None
+
     def _draft(self, outcome: Outcome, width: int, last: Tensor) -> Tensor:
         """[requests, K]: each request's draft, then its `last` token as filler."""
         wanted = self._wanted._replace(shapes=bool(self._shape.trees))

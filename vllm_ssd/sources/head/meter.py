@@ -49,11 +49,8 @@ class _Step(NamedTuple):
 
 
 class HeadMeter:
-    def __init__(
-        self, setting: Setting, slots: int, depth: int, device: torch.device
-    ) -> None:
-        self.rule, self._depth, self._device = Rule(setting), depth, device
-        self._counters = Counters()
+    def __init__(self, setting: Setting, slots: int, device: torch.device) -> None:
+        self.rule, self._device, self._counters = Rule(setting), device, Counters()
         self._speedup = Speedup(self.rule.step_seconds, self._counters)
         self._pending = deque[_Step]()
         self._verified = self._last_drafted = Moment(device)
@@ -64,18 +61,16 @@ class HeadMeter:
         self._take_finished()
         return asdict(self._counters) | {"estimated_speedup": self._speedup.estimate}
 
+    def count_head_rows(self, rows: int) -> None:
+        self._counters.drafter_tokens += rows
+
     def end_verification(self) -> None:
         self._verified = Moment(self._device)
 
     def end_drafting(self, batch: InputBatch, width: int, report: Tensor) -> None:
         is_decoding = batch.num_computed_prefill_tokens_np >= batch.prefill_len_np
-        rows = int(batch.num_scheduled_tokens[is_decoding].sum())
-        size = StepSize(int(is_decoding.sum()), rows, batch.num_tokens - rows)
-        if self._depth:  # The head reads the target's rows, and one for each guess.
-            guesses = batch.num_reqs * min(width, self._depth)
-            self._counters.drafter_tokens += batch.num_tokens + guesses
         scheduled = (batch.num_scheduled_tokens - 1) * is_decoding
-        step = size, batch.idx_mapping_np.copy(), scheduled, width
+        step = StepSize.of(batch), batch.idx_mapping_np.copy(), scheduled, width
         report = report.to("cpu", non_blocking=True)
         self._pending.append(_Step(*step, report, self._verified, Moment(self._device)))
         self._take_finished()

@@ -16,6 +16,7 @@ from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.sources.caps import cap_of
 from vllm_ssd.sources.head.guesses import CHOICES
 from vllm_ssd.sources.head.meter import HeadMeter
+from vllm_ssd.sources.periodic import PeriodicLog
 from vllm_ssd.sources.source import (
     CPU_KNEE,
     GPU_KNEE,
@@ -42,7 +43,8 @@ class HeadSource(Source):
     ) -> None:
         super().__init__(states, device)
         self._spec = config.speculative_config
-        self._matcher = Matcher(config, device, states)
+        is_staged = self._spec.ssd_options.staged
+        self._matcher = Matcher(config, device, states) if is_staged else None
         slots, self._most = states.draft_tokens.shape
         # With no head there is one depth, which never has a guess.
         shape = slots, max(1, self._spec.ssd_depth), CHOICES
@@ -62,14 +64,12 @@ class HeadSource(Source):
         )
         self._wants_drafts = np.zeros(slots, dtype=bool)
         self._first_totals = self._zeros(torch.float32, 2, CELLS) + _FIRST_COUNT
-        self.begin_serving()
+        self._log: PeriodicLog | None = None
+        self._reset()
 
     def begin_serving(self) -> None:
-        knee = CPU_KNEE if self._device.type == "cpu" else GPU_KNEE
-        setting = Setting(self._most, 0, False, False, 0.0, knee, knee)
-        slots, depth = len(self._wants_drafts), self._spec.ssd_depth
-        self.meter = HeadMeter(setting, slots, depth, self._device)
-        self._totals, self._width = self._first_totals.clone(), self._most
+        self._reset()
+        self._log = PeriodicLog()
 
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         cap = cap_of(new.sampling_params, self._most)
@@ -85,7 +85,7 @@ class HeadSource(Source):
         batch, num_sampled, _, guesses = outcome
         size = batch.num_reqs
         guesses = guesses or Guesses(*(one[:size] for one in self._no_guesses))
-        if self._spec.ssd_options.staged:
+        if self._matcher:
             match, counts, lengths = self._matcher.find(batch, num_sampled)
         else:
             match = self._zeros(torch.int64, size, self._most)
@@ -105,7 +105,7 @@ class HeadSource(Source):
         self._end_step(batch, 0, torch.zeros(batch.num_reqs, 2, device="cpu"))
 
     def end_warm_up(self, has_trees: bool) -> None:
-        self.begin_serving()
+        self._reset()
         spec, shape = self._spec, "a tree" if has_trees else "a chain"
         chosen = shape, self._most, describe(spec)
         logger.info("SSD drafts %s of up to %d tokens a step, from %s.", *chosen)
@@ -123,11 +123,24 @@ class HeadSource(Source):
     def load(self, model: str) -> str:
         return "this engine has no standalone draft model"
 
+    def _reset(self) -> None:
+        knee = CPU_KNEE if self._device.type == "cpu" else GPU_KNEE
+        setting = Setting(self._most, 0, False, False, 0.0, knee, knee)
+        self.meter = HeadMeter(setting, len(self._wants_drafts), self._device)
+        self._totals, self._width = self._first_totals.clone(), self._most
+
     def _end_step(self, batch: InputBatch, width: int, report: Tensor) -> None:
+        if depth := self._spec.ssd_depth:
+            # The head read the target's rows, and one for each guess or a whole block.
+            is_block = width and self._spec.ssd_head.parallel_drafting
+            guesses = batch.num_reqs * (depth if is_block else min(width, depth))
+            self.meter.count_head_rows(batch.num_tokens + guesses)
         self.meter.end_drafting(batch, width, report)
         self._width, wanted = width, self.meter.rule.end_step(batch.num_reqs)
         wanted *= bool(self._wants_drafts[batch.idx_mapping_np].any())
         self.feedback = SchedulerFeedback(wanted, batch.num_reqs)
+        if self._log:
+            self._log.maybe_write(self.stats)
 
     def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self._device)

@@ -1,18 +1,14 @@
 """What SSD writes to the log: its choices at the start, and then how it is doing."""
 
 import logging
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from typing import Any
 
-from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_ssd.advice import advise, signs
 from vllm_ssd.config.placement import Placement
-from vllm_ssd.link.counters import MISS_CAUSES, Counters
+from vllm_ssd.link.counters import MISS_CAUSES
 from vllm_ssd.sources.model.proposer import Proposer
+from vllm_ssd.sources.periodic import PeriodicLog, Stats, growth
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -40,50 +36,32 @@ def say_choices(
     logger.info("SSD drafts up to %d tokens a step. 'auto' chose %s.", width, choices)
 
 
-class PeriodicLog:
-    """One line at vLLM's own interval while requests decode, and advice when due."""
+class DrafterLog(PeriodicLog):
+    """Adds the drafter's figures, and advice when that is due."""
 
     def __init__(self) -> None:
-        self._interval = envs.VLLM_LOG_STATS_INTERVAL
-        self._due = time.monotonic() + self._interval
-        self._logged: Mapping[str, Any] = {}
-        self._judged: Mapping[str, Any] = {}
+        super().__init__()
+        self._judged: Stats = {}
         self._advice: str | None = None
 
-    def maybe_write(self, read_stats: Callable[[], Mapping[str, Any]]) -> None:
-        if time.monotonic() < self._due:
-            return
-        stats, self._due = read_stats(), time.monotonic() + self._interval
-        new, self._logged = _growth(self._logged, stats), stats
-        if new["steps"] or new["lookups"]:
-            _write_figures(new, stats)
-        if (new := _growth(self._judged, stats))["steps"] >= _ADVICE_STEPS:
-            advice, self._judged = advise(signs(new)), stats
+    def _write(self, new: Stats, stats: Stats) -> None:
+        super()._write(new, stats)
+        if (unjudged := growth(self._judged, stats))["steps"] >= _ADVICE_STEPS:
+            advice, self._judged = advise(signs(unjudged)), stats
             if advice and advice != self._advice:
                 logger.warning("%s", advice)
             self._advice = advice
 
-
-def _growth(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, float]:
-    return {f.name: new[f.name] - old.get(f.name, 0) for f in fields(Counters)}
-
-
-def _write_figures(new: Mapping[str, float], stats: Mapping[str, Any]) -> None:
-    speedup = stats["estimated_speedup"]
-    logger.info(
-        "SSD metrics: Look-ups: %d, Hit rate: %.1f%%, Late hits: %d, Misses: %s, "
-        "Waited: %.0f ms, Drafter round: %.1f ms, Draft KV usage: %.1f%%, Restarts: "
-        "%d, Drafter: %s, Width: %d, Verification: %.1f ms, Estimated speed-up: %s",
-        new["lookups"],
-        100 * new["hits"] / max(1, new["lookups"]),
-        new["late"],
-        ", ".join(f"{new[f'misses_{cause}']} {cause}" for cause in MISS_CAUSES),
-        1000 * new["wait_seconds"],
-        1000 * new["drafter_round_seconds"] / max(1, new["drafter_rounds"]),
-        100 * stats["draft_kv_usage"],
-        stats["restarts"],
-        "up" if stats["drafter_up"] else "down",
-        stats["width"],
-        1000 * new["verify_seconds"] / max(1, new["steps"]),
-        f"{speedup:.2f}x" if speedup else "unknown",
-    )
+    def _of_the_source(self, new: Stats, stats: Stats) -> str:
+        misses = ", ".join(f"{new[f'misses_{cause}']} {cause}" for cause in MISS_CAUSES)
+        round_seconds = new["drafter_round_seconds"] / max(1, new["drafter_rounds"])
+        return (
+            f"Look-ups: {new['lookups']}, "
+            f"Hit rate: {new['hits'] / max(1, new['lookups']):.1%}, "
+            f"Late hits: {new['late']}, Misses: {misses}, "
+            f"Waited: {1000 * new['wait_seconds']:.0f} ms, "
+            f"Drafter round: {1000 * round_seconds:.1f} ms, "
+            f"Draft KV usage: {stats['draft_kv_usage']:.1%}, "
+            f"Restarts: {stats['restarts']}, "
+            f"Drafter: {'up' if stats['drafter_up'] else 'down'}"
+        )

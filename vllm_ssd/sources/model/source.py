@@ -19,7 +19,7 @@ from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.link.client import Drafters
 from vllm_ssd.link.request import Request
 from vllm_ssd.sources.model import launch
-from vllm_ssd.sources.model.log import PeriodicLog, say_choices
+from vllm_ssd.sources.model.log import DrafterLog, say_choices
 from vllm_ssd.sources.model.meter import Verified
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.sources.model.requests import request_of
@@ -35,7 +35,7 @@ class ModelSource(Source):
     ) -> None:
         super().__init__(states, device)
         self.proposer = proposer
-        self._log: PeriodicLog | None = None
+        self._log: DrafterLog | None = None
         self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
@@ -63,7 +63,7 @@ class ModelSource(Source):
 
     def begin_serving(self) -> None:
         self.proposer.reset()
-        self._log = PeriodicLog()
+        self._log = DrafterLog()
 
     def is_idle(self) -> bool:
         return self.proposer.client.is_idle()
@@ -126,15 +126,13 @@ class ModelSource(Source):
         return verified
 
     def _size_of(self, batch: InputBatch) -> StepSize:
-        if not batch.has_prefill:
-            return StepSize(batch.num_reqs, batch.num_tokens)
+        size = StepSize.of(batch)
+        if not size.prompt_rows:
+            return size
         left = batch.prefill_len_np - batch.num_computed_prefill_tokens_np
-        rows = int(batch.num_scheduled_tokens[left <= 0].sum())
         ends = (left > 0) & (batch.num_scheduled_tokens >= left)
         ended = self._drafted.intersection(batch.idx_mapping_np[ends].tolist())
-        return StepSize(
-            int((left <= 0).sum()), rows, batch.num_tokens - rows, len(ended)
-        )
+        return size._replace(ended_prompts=len(ended))
 
     def _to_host(self, tensor: Tensor) -> list[list[int]]:
         """While a GPU verifies, the drafter's messages are taken in."""
