@@ -1,9 +1,10 @@
 """Merges a head's guesses and a match in the text into one draft for each request.
 
 A request has a *candidate* for each of the head's guesses, and then one for each of the
-match's tokens. The head's first guesses form its chain, and its others are leaves. The
-match shares the chain's nodes while the two agree, and is a branch of its own after
-that. The draft is the likeliest candidates, so parents come before their children.
+match's tokens. The head's first guesses form its chain, and its others are side nodes,
+each of which may have one child. The match shares the chain's nodes while the two
+agree, and is a branch of its own after that. The draft is the likeliest candidates, so
+parents come before their children.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# The guesses at a depth that follow the chain. Any further ones are, in order, the
+# children of the side nodes of the depth before.
+CHOICES = 4
 # What is known of a candidate. Each kind has `LEVELS` cells of the calibration table.
 HEAD_ALONE, AGAINST_MATCH, BOTH, AGAINST_HEAD, MATCH_ALONE = range(5)
 LEVELS = 8
@@ -139,7 +143,14 @@ def _learn(
         place, reached = (
             (at // choices, on_chain) if at < first else (at - first, on_match)
         )
-        if priors[at] and place <= reached and place < sampled:
+        if not priors[at] or place >= sampled:
+            continue
+        if at < first and at % choices >= CHOICES:
+            parent = tokens[_side_parent(at, choices)]
+            is_tested = place - 1 <= reached and parent == text[place - 1]
+        else:
+            is_tested = place <= reached
+        if is_tested:
             sums[0, cell] += tokens[at] == text[place]
             sums[1, cell] += priors[at]
 
@@ -157,7 +168,10 @@ def _nodes(
         for choice, token in enumerate(row):
             at, prior = place * choices + choice, probs[place][choice]
             cell = min(int(prior * LEVELS), LEVELS - 1)
-            if place <= agreed and place < len(match):
+            above = chain[:place]
+            if choice >= CHOICES:
+                above = (*above[:-1], _side_parent(at, choices))
+            elif place <= agreed and place < len(match):
                 trust, level = _trust(length + place)
                 if token != match[place]:
                     prior, cell = prior * (1 - trust), AGAINST_MATCH * LEVELS + cell
@@ -167,7 +181,7 @@ def _nodes(
                 else:
                     prior, cell = 1 - (1 - prior) * (1 - trust), BOTH * LEVELS + level
             if token >= 0:
-                nodes[at] = _Node(token, (*chain[:place], at), prior, cell)
+                nodes[at] = _Node(token, (*above, at), prior, cell)
     path = chain[:agreed]
     for place in range(agreed, len(match)):
         (prior, level), kind = _trust(length + place), MATCH_ALONE
@@ -193,6 +207,10 @@ def _write(
     tokens[:], chances[:] = -1, 0
     for column, (node, chance) in enumerate(served.values()):
         tokens[column], chances[column] = node.token, chance
+
+
+def _side_parent(at: int, choices: int) -> int:
+    return at - choices - (CHOICES - 1)
 
 
 def _trust(length: int) -> tuple[float, int]:

@@ -18,6 +18,7 @@ _HEAD_ALONE, _AGAINST_MATCH, _BOTH, _AGAINST_HEAD, _MATCH_ALONE = (
     )
 )
 _LEVELS, _CELLS = tl.constexpr(twin.LEVELS), tl.constexpr(twin.CELLS)
+_CHOICES = tl.constexpr(twin.CHOICES)
 _EVEN_LENGTH, _SUREST = tl.constexpr(twin.EVEN_LENGTH), tl.constexpr(twin.SUREST)
 
 
@@ -47,19 +48,22 @@ def merge_drafts_kernel(
     text_stride: int,
     width: int,
     DEPTH: tl.constexpr,
-    CHOICES: tl.constexpr,
+    GUESSES: tl.constexpr,
     MOST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    FIRST: tl.constexpr = DEPTH * CHOICES  # The match's first candidate.
+    FIRST: tl.constexpr = DEPTH * GUESSES  # The match's first candidate.
     request = tl.program_id(0)
     slot = tl.load(slots + request).to(tl.int64)
     sampled, end = tl.load(num_sampled + request), tl.load(lengths + slot)
     at = tl.arange(0, BLOCK)
     exists = at < FIRST + MOST
     of_head, of_match = at < FIRST, (at >= FIRST) & exists
-    on_chain = of_head & (at % CHOICES == 0)
-    place = tl.where(of_head, at // CHOICES, at - FIRST)
+    on_chain = of_head & (at % GUESSES == 0)
+    place = tl.where(of_head, at // GUESSES, at - FIRST)
+    is_child = of_head & (at % GUESSES >= _CHOICES) & (place > 0)  # Of a side node.
+    side_parent = at - GUESSES - (_CHOICES - 1)
+    fork = tl.where(is_child, place - 1, place)  # Where its path leaves the chain.
     kept = slot * (FIRST + MOST) + at
 
     # A candidate has been put to the test if the text went through its parent.
@@ -74,7 +78,10 @@ def merge_drafts_kernel(
     last_prior = tl.load(last_priors + kept, mask=exists, other=0.0)
     last_cell = tl.load(last_cells + kept, mask=exists, other=0)
     is_tested = is_known & (last_prior > 0)
-    is_tested &= place <= tl.where(of_head, along_chain, along_match)
+    is_tested &= fork <= tl.where(of_head, along_chain, along_match)
+    needs_parent = is_tested & is_child
+    parent = tl.load(last_tokens + kept - at + side_parent, mask=needs_parent, other=0)
+    is_tested &= parent == tl.load(start + fork, mask=needs_parent, other=0)
     tl.atomic_add(totals + last_cell, is_right.to(tl.float32), mask=is_tested)
     tl.atomic_add(totals + _CELLS + last_cell, last_prior, mask=is_tested)
 
@@ -84,7 +91,7 @@ def merge_drafts_kernel(
     prob = tl.load(probs + request * FIRST + at, mask=of_head, other=0.0)
     matched = tl.load(match + request * MOST + place, mask=place < MOST, other=-1)
     token = tl.where(of_head, guess, matched)
-    is_same = of_head & (place < count) & (guess == matched)
+    is_same = of_head & ~is_child & (place < count) & (guess == matched)
     agreed = tl.min(tl.where(on_chain & ~is_same, place, DEPTH))
     at_fork = place == agreed
     shared = tl.where(at_fork, tl.sum(tl.where(at_fork & is_same, prob, 0.0)), 0.0)
@@ -92,7 +99,7 @@ def merge_drafts_kernel(
     kind = tl.where(
         of_head,
         tl.where(
-            (place <= agreed) & (place < count),
+            ~is_child & (place <= agreed) & (place < count),
             tl.where(is_same, _BOTH, _AGAINST_MATCH),
             _HEAD_ALONE,
         ),
@@ -128,8 +135,9 @@ def merge_drafts_kernel(
 
     # In this matrix, each candidate's row marks the path from the root to itself.
     is_above = on_chain[None, :] & (
-        place[None, :] < tl.where(of_head, place, agreed)[:, None]
+        place[None, :] < tl.where(of_head, fork, agreed)[:, None]
     )
+    is_above |= is_child[:, None] & (at[None, :] == side_parent[:, None])
     is_above |= (of_match & (place >= agreed))[None, :] & (
         of_match[:, None] & (at[None, :] < at[:, None])
     )
@@ -190,7 +198,7 @@ def merge_drafts_triton(
     width: int,
     merged: Merged,
 ) -> None:
-    requests, depth, choices = offers.guesses.shape
+    requests, depth, guesses = offers.guesses.shape
     merge_drafts_kernel[(requests,)](
         *(one.contiguous() for one in offers),
         *slots,
@@ -200,7 +208,7 @@ def merge_drafts_triton(
         slots.text.stride(0),
         width,
         DEPTH=depth,
-        CHOICES=choices,
+        GUESSES=guesses,
         MOST=offers.match.shape[1],
         BLOCK=triton.next_power_of_2(slots.tokens.shape[1]),
     )

@@ -8,6 +8,7 @@ import torch
 from support.engines import Engine, generate, speculator_of, tokens_of
 from support.heads import FAMILIES, FEW, save_head, save_target
 from support.models import VOCAB, random_prompts
+from support.versions import IS_0_35
 
 from vllm_ssd.worker import metrics
 
@@ -129,6 +130,37 @@ def test_the_head_draws_with_the_targets_noise(engine, pair):
     assert sum(map(len, paths)) > 0.7 * DEPTH * len(paths)
 
 
+def children_and_truths(llm):
+    """Each side node's child, and what the head's own bias gives after that node."""
+    speculator, pairs = speculator_of(llm), []
+    chain, model = speculator._sample_markov_chain, speculator.model
+
+    def chain_and_note(base_logits, hidden, prev, slots, *args, **kwargs):
+        chain(base_logits, hidden, prev, slots, *args, **kwargs)
+        for logits, slot in zip(base_logits, slots[:, 0], strict=True):
+            guesses = speculator.guesses._tokens[slot]
+            for depth in range(1, DEPTH):
+                bias = model.markov_bias(model.markov_embed(guesses[depth - 1, 1:4]))
+                best = model.map_draft_to_target((logits[depth] + bias).argmax(1))
+                pairs.append((guesses[depth, 4:].tolist(), best.tolist()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(speculator, "_sample_markov_chain", chain_and_note)
+        generate(llm, PROMPTS, GREEDY)
+    return pairs
+
+
+@pytest.mark.long
+def test_dsparks_side_nodes_have_children(targets, tmp_path):
+    target = targets(False)
+    spec = {"method": "ssd", "model": save_head("dspark", tmp_path / "head", target)}
+    spec["speculator_options"] = {"staged": False}
+    with Engine(target, spec, **ARGS) as engine:
+        pairs = engine.run(children_and_truths)
+    assert len(pairs) > 100 and all(ours == truth for ours, truth in pairs)
+    assert any(len(set(ours)) > 1 for ours, _ in pairs)
+
+
 def chains_by_text(llm, skips_hidden_states=False):
     """What vLLM's head drafted after each text that it was asked about."""
     speculator, chains = speculator_of(llm), {}
@@ -204,6 +236,8 @@ def watched_steps(llm):
         # Our sampling runs inside vLLM's code, and is watched again there.
         sample = no_host_reads()(guesses.GuessTable.sample)
         patch.setattr(guesses.GuessTable, "sample", sample)
+        children = no_host_reads()(guesses.GuessTable.sample_children)
+        patch.setattr(guesses.GuessTable, "sample_children", children)
         patch.setattr(guesses, "noised_topk", unwatched(guesses.noised_topk))
         patch.setattr(speculator, "propose", watched_propose)
         patch.setattr(Rule, "end_step", lambda *_: (15, 0, 1, 3)[len(widths) // 5 % 4])
@@ -290,6 +324,51 @@ def test_other_engines(targets, plain, tmp_path, args):
             engine.tokens(random_prompts(60, 60, 60, 60, seed=2), {"max_tokens": 60})
             assert engine.metric("vllm:num_preemptions") > 0
             assert_serves_every_kind(engine, plain, target)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.36 added this key")
+def test_a_draft_temperature_of_0_takes_the_noise_away(targets, tmp_path):
+    target = targets(False)
+    spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
+    params = {"temperature": 1000, "seed": 5, "max_tokens": 41}
+    params["allowed_token_ids"] = list(range(256, 384))
+    with Engine(target, spec | {"draft_temperature_scale": 0}, **ARGS) as engine:
+        paths = engine.run(accepted_at_any_temperature, params)
+    assert sum(map(len, paths)) < 0.1 * DEPTH * len(paths)
+
+
+@pytest.mark.long
+def test_a_head_that_only_writes_its_kv(targets, plain, tmp_path):
+    target, params = targets(False), [REPEATING, GREEDY, SAMPLED]
+    spec = {"method": "ssd", "model": save_head("dflash", tmp_path / "head", target)}
+    spec["prefill_context_kv_only"] = True
+    store = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    store["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    with Engine(target, spec, kv_transfer_config=store, **ARGS) as engine:
+        assert_same(engine.generate(PROMPTS, params), plain(target, PROMPTS, params))
+        assert engine.stats()["drafted_tokens"] == 0
+
+
+def sleep_and_reload(llm, target):
+    from safetensors.torch import load_file
+
+    llm.sleep()
+    llm.wake_up()
+    weights = list(load_file(f"{target}/model.safetensors").items())
+    llm.collective_rpc("reload_weights", args=(weights,))
+
+
+@pytest.mark.long
+def test_a_trainer_sends_the_targets_weights(targets, plain, tiny, tmp_path):
+    target, older = targets(False), tiny("qwen3", error=0.5, num_hidden_layers=4)
+    spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
+    args = ARGS | {"enable_sleep_mode": torch.cuda.is_available()}
+    with Engine(older, spec, **args) as engine:
+        before = engine.tokens(PROMPTS, GREEDY)
+        engine.run(sleep_and_reload, target)
+        assert engine.tokens(PROMPTS, GREEDY) != before
+        assert_serves_every_kind(engine, plain, target)
 
 
 def match_after(llm, text):

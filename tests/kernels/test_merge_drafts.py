@@ -12,6 +12,7 @@ from vllm_ssd.verify.shapes import PARENT, shapes_of
 from vllm_ssd_kernels.merge_drafts import (
     BOTH,
     CELLS,
+    CHOICES,
     HEAD_ALONE,
     LEVELS,
     MATCH_ALONE,
@@ -27,8 +28,14 @@ DEVICE = "cpu" if "TRITON_INTERPRET" in os.environ else "cuda"
 class Request:
     """Its head guesses 1 or 2, and then 3 or 4."""
 
-    def __init__(self, branches=True):
-        self.slots = cases.merge_slots(1, 4 + 6, "cpu")
+    def __init__(self, branches=True, has_child=False):
+        self.guesses = torch.tensor([[[1, 2], [3, 4]]])
+        self.probs = torch.tensor([[[0.6, 0.3], [0.7, 0.2]]])
+        if has_child:  # After 2 it guesses 5.
+            self.guesses = torch.nn.functional.pad(self.guesses, (0, 5), value=-1)
+            self.probs = torch.nn.functional.pad(self.probs, (0, 5))
+            self.guesses[0, 1, CHOICES], self.probs[0, 1, CHOICES] = 5, 0.9
+        self.slots = cases.merge_slots(1, self.probs.numel() + 6, "cpu")
         self.slots.caps[0], self.slots.branches[0] = 6, branches
         self.totals = torch.zeros(2, CELLS)
 
@@ -38,8 +45,8 @@ class Request:
         self.slots.text[0, start : start + len(sampled)] = torch.tensor(sampled)
         self.slots.lengths[0] += len(sampled)
         offers = Offers(
-            torch.tensor([[[1, 2], [3, 4]]]),
-            torch.tensor([[[0.6, 0.3], [0.7, 0.2]]]),
+            self.guesses,
+            self.probs,
             torch.tensor([(match + [0] * 6)[:6]]),
             *(one * len(match), one * length, one * 0, one * len(sampled)),
         )
@@ -67,6 +74,22 @@ def test_the_likeliest_paths_are_served_once_each(match, length, tree, chain):
     assert Request(branches=False).draft(match, length) == chain.split()
 
 
+def test_a_side_nodes_child_is_served_after_it():
+    assert Request(has_child=True).draft([], 0) == ["1", "13", "2", "25", "14"]
+    assert Request(branches=False, has_child=True).draft([], 0) == ["1", "13"]
+
+
+@pytest.mark.parametrize(
+    ("sampled", "right", "priors"),
+    [((2, 5, 9), 2, 1.8), ((2, 3), 1, 1.8), ((1, 5), 1, 1.8), ((7, 5), 0, 0.9)],
+)
+def test_a_side_nodes_child_is_judged_only_after_its_parent(sampled, right, priors):
+    request = Request(has_child=True)
+    request.draft([], 0)
+    request.draft([], 0, sampled=sampled)
+    assert request.totals.sum(dim=1).tolist() == pytest.approx([right, priors])
+
+
 def test_it_learns_from_candidates_whose_parents_were_right():
     request = Request()
     request.draft([2, 5, 6, 7], 20, width=0)
@@ -85,7 +108,7 @@ def test_it_learns_nothing_across_steps_that_did_not_draft():
     assert not request.totals.any()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_kernel_equals_its_twin(seed):
     ours = cases.merge(seed, DEVICE)
     twins = copy.deepcopy(cases.merge(seed, "cpu"))

@@ -33,10 +33,10 @@ def compile_instead(kernel, *args, grid, warmup, **kwargs):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    for seed, dtype, size in ((0, torch.float16, 64), (5, torch.bfloat16, 128)):
+    for seed, dtype, size in ((0, torch.float32, 64), (5, torch.bfloat16, 128)):
         args = cases.attention(seed, dtype, size, "cpu")
         tree_attention_triton(*args, args[0].contiguous())
     noised_topk_triton(*cases.topk(1, torch.bfloat16, "cpu"))
     coupled_accept_triton(*cases.accept(0, "cpu"))
     keep_paths_triton(*cases.keep(0, "cpu"))
-    merge_drafts_triton(*cases.merge(1, "cpu"))
+    merge_drafts_triton(*cases.merge(7, "cpu"))

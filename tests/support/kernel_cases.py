@@ -119,16 +119,21 @@ def merge(seed, device):
     """Tokens are few, so that heads, matches and texts often agree."""
     torch.manual_seed(seed)
     size, depth, most = 8, (1, 4, 7)[seed % 3], (7, 15)[seed % 2]
-    candidates = 4 * depth + most
+    choices = (4, 7)[seed // 6 % 2]
+    candidates = choices * depth + most
 
     def often_zero(*shape):
         return torch.randint(6, shape) * (torch.rand(shape) < 0.3)
 
-    guesses = (often_zero(size, depth, 1) + torch.arange(4)) % 6
+    guesses = (often_zero(size, depth, 1) + torch.arange(choices)) % 6
+    guesses[:, :, 4:] = often_zero(size, depth, choices - 4)
+    guesses[:, 0, 4:] = -1
+    probs = (3 * torch.randn(size, depth, 5)).softmax(2).sort(descending=True)[0]
+    probs = torch.cat((probs[..., :4], torch.rand(size, depth, choices - 4)), dim=2)
     guesses[0, :, 1:] = guesses[1] = guesses[2, depth // 2 :] = -1
     offers = Offers(
         guesses,
-        (3 * torch.randn(size, depth, 5)).softmax(2).sort(descending=True)[0][..., :4],
+        probs,
         often_zero(size, most),
         torch.randint(-3, 2 * most, (size,)).clamp(0, most).int(),
         torch.randint(1, 25, (size,)),
@@ -142,6 +147,7 @@ def merge(seed, device):
     slots.caps.random_(0, 3 * most)
     slots.branches.bernoulli_(0.7)
     slots.priors.uniform_(-0.3, 1).clamp_(min=0)
+    slots.priors[:, 4:choices] = 0
     slots.cells.random_(CELLS)
     slots.drafted_at[offers.slots[1:]] = (
         slots.lengths[offers.slots] - offers.num_sampled
@@ -157,7 +163,7 @@ def merge(seed, device):
         slots,
         0.5 + torch.rand(CELLS),
         torch.rand(2, CELLS),
-        most - seed // 3,
+        most - seed // 6,
         merged,
     )
     return tree_map_only(torch.Tensor, lambda one: one.to(device), case)

@@ -18,7 +18,10 @@ require(
     *("draft_attn_layer_names", "temperature", "seeds", "vocab_size"),
     "attn_vllm_config",
 )
-require(DSparkSpeculator, "_sample_logits", "_step_cols")
+require(DSparkSpeculator, "_sample_logits", "_sample_markov_chain", "_step_cols")
+
+# A larger batch has no rows to spare for them, and their logits would take much memory.
+_MOST_WITH_CHILDREN = 32
 
 
 def sampling_mixins(stock: type) -> list[type]:
@@ -33,6 +36,10 @@ def sampling_mixins(stock: type) -> list[type]:
         for name, owner, mixin in hooks
         if getattr(stock, name, None) is getattr(owner, name)
     ]
+
+
+def gives_children(speculator: object) -> bool:
+    return isinstance(speculator, _SamplesMarkovStep)
 
 
 @overrides(DraftModelSpeculator)
@@ -67,11 +74,42 @@ class _SamplesMarkovStep:
         step: int,
         bias: Tensor | None = None,  # Given only if vLLM keeps the draft's logits.
     ) -> Tensor:
-        if (size := logits.shape[1]) < self.vocab_size:  # The noise is by target id.
-            ids = self.model.map_draft_to_target(
-                torch.arange(size, device=logits.device)
-            )
-            whole = logits.new_full((len(logits), self.vocab_size), -torch.inf)
-            logits = whole.index_copy_(1, ids, logits)
         depth, sampling = self._step_cols[step], (self.temperature, self.seeds)
+        logits = self._by_target_id(logits)
         return self.guesses.sample(logits, sample_pos - 1, idx_map, depth, *sampling)
+
+    def _sample_markov_chain(
+        self: Any,
+        base_logits: Tensor,  # [requests, depth, the head's vocab]
+        hidden: Tensor,
+        prev: Tensor,
+        idx_map: Tensor,  # [requests, depth]
+        sample_pos: Tensor,
+        out_tokens: Tensor,
+        **others: Any,
+    ) -> Tensor | None:
+        """DSpark scores a token given its parent by adding a bias, with no new pass. So
+        each side node gets a child."""
+        given = base_logits, hidden, prev, idx_map, sample_pos, out_tokens
+        confidence = super()._sample_markov_chain(*given, **others)  # type: ignore[misc]
+        model, slots = self.model, idx_map[:, 0]
+        has_state = getattr(model, "has_recurrent_markov_head", False)
+        if has_state or len(slots) > _MOST_WITH_CHILDREN or idx_map.shape[1] < 2:
+            self.guesses.forget_children()
+            return confidence
+        sides = self.guesses.side_nodes(slots)
+        bias = model.markov_bias(model.markov_embed(sides.flatten()))
+        logits = base_logits[:, 1:, None] + bias.unflatten(0, sides.shape)
+        if hasattr(model, "apply_output_logit_transform"):
+            logits = model.apply_output_logit_transform(logits)
+        rows = self._by_target_id(logits), sample_pos[:, 1:] - 1, slots
+        self.guesses.sample_children(*rows, self.temperature, self.seeds)
+        return confidence
+
+    def _by_target_id(self: Any, logits: Tensor) -> Tensor:
+        """The noise is by target id, and a head may have a smaller vocabulary."""
+        if (size := logits.shape[-1]) >= self.vocab_size:
+            return logits
+        ids = self.model.map_draft_to_target(torch.arange(size, device=logits.device))
+        whole = logits.new_full((*logits.shape[:-1], self.vocab_size), -torch.inf)
+        return whole.index_copy_(-1, ids, logits)

@@ -26,6 +26,7 @@ _DECIDED = {
     "custom_method": None,
     "speculator_options": None,
     "draft_sample_method": "greedy",
+    "draft_temperature_scale": None,  # The model runner applies it.
     "subfolder": None,  # vLLM has already turned it into `model`.
 }
 

@@ -37,13 +37,14 @@ _SPECULATIVE_OPTIONS: dict[str, tuple[tuple, str]] = {
 # vLLM's options that only some heads have.
 KEYS_OF_HEADS = (
     *("dspark_draft_topk", "draft_lm_head_quantization"),
-    *("index_share_for_mtp_iteration", "xpress_topc"),
+    *("draft_temperature_scale", "index_share_for_mtp_iteration", "xpress_topc"),
 )
 _DRAFT_MODEL_OPTIONS: dict[str, tuple[tuple, str]] = {
     "draft_sample_method": (("greedy",), "drafts use the request's own sampling"),
     "use_local_argmax_reduction": ((False,), _ONE_DEVICE),
     "draft_tensor_parallel_size": ((None, 1), _ONE_DEVICE),
     "draft_decode_context_parallel_size": ((None, 1), _ONE_DEVICE),
+    "prefill_context_kv_only": ((False,), _FOR_A_HEAD),
     **dict.fromkeys(KEYS_OF_HEADS, ((None,), _FOR_A_HEAD)),
 }
 

@@ -55,7 +55,8 @@ def pack_linear_layers(
 ) -> None:
     """Repack each layer that vLLM left to `F.linear`, and free the original."""
     for layer in filter(has_cpu_product, layers):
-        if product := pack(layer.weight):
+        # vLLM empties the weights that a head will not use.
+        if layer.weight.numel() and (product := pack(layer.weight)):
             _packed[layer] = _PackedLinear(product, layer.weight.shape, pack)
             _use_packed(layer)
 

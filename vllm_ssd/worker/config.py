@@ -27,6 +27,7 @@ class SSDConfig(Steering, DraftModelSpeculatorConfig):
     speculator_class = "vllm_ssd.worker.model.ModelSpeculator"
     supported_options = frozenset({"speculator_options", *checks.KEYS_OF_HEADS})
     shares_target_positions = False
+    projects_context_kv = True  # Whether this draft does is checked in `configure`.
 
     def __new__(cls, spec_config: "SpeculativeConfig") -> Any:
         """vLLM knows one class for our name, and each head needs its own."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.check import overrides
-from vllm_ssd.compat.head_sampling import sampling_mixins
+from vllm_ssd.compat.head_sampling import gives_children, sampling_mixins
 from vllm_ssd.compat.heads import stock_config, stock_spec
 from vllm_ssd.compat.runner import (
     BaseSpeculator,
@@ -64,11 +64,14 @@ class HeadSpeculator(Speculator):
         self._depth = depth = vllm_config.speculative_config.ssd_depth
         self._stock.__init__(self, stock_config(vllm_config, depth), device)  # type: ignore[misc]
         super().__init__(vllm_config, device, req_states)
+        shape = len(req_states.draft_tokens), depth, gives_children(self)
         if depth:
-            slots, model = len(req_states.draft_tokens), vllm_config.model_config
-            self.guesses = GuessTable(slots, depth, device, model.use_fp64_gumbel)
+            use_fp64 = vllm_config.model_config.use_fp64_gumbel
+            self.guesses = GuessTable(*shape, device, use_fp64)
         if get_tp_group().rank_in_group == 0:
-            self.source = HeadSource(req_states, device, vllm_config)
+            self.source = HeadSource(
+                req_states, device, vllm_config, gives_children(self)
+            )
 
     @property
     def attn_vllm_config(self) -> VllmConfig:
@@ -103,6 +106,8 @@ class HeadSpeculator(Speculator):
         width = (
             self._width if num_speculative_tokens is None else num_speculative_tokens
         )
+        if self._spec.prefill_context_kv_only:  # The head only writes its KV.
+            width = 0
         if not dummy_run:
             self.source.end_verification()
             self._follow_accepted(batch, last_hidden_states, *aux_hidden_states or ())

@@ -14,7 +14,7 @@ from vllm_ssd.config.heads import describe
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.sources.caps import cap_of
-from vllm_ssd.sources.head.guesses import CHOICES
+from vllm_ssd.sources.head.guesses import guesses_at_a_depth
 from vllm_ssd.sources.head.meter import HeadMeter
 from vllm_ssd.sources.periodic import PeriodicLog
 from vllm_ssd.sources.source import (
@@ -39,7 +39,11 @@ _NO_DRAFTER |= {"drafter_gpus": 0}
 
 class HeadSource(Source):
     def __init__(
-        self, states: RequestState, device: torch.device, config: VllmConfig
+        self,
+        states: RequestState,
+        device: torch.device,
+        config: VllmConfig,
+        has_children: bool,
     ) -> None:
         super().__init__(states, device)
         self._spec = config.speculative_config
@@ -47,11 +51,11 @@ class HeadSource(Source):
         self._matcher = Matcher(config, device, states) if is_staged else None
         slots, self._most = states.draft_tokens.shape
         # With no head there is one depth, which never has a guess.
-        shape = slots, max(1, self._spec.ssd_depth), CHOICES
+        shape = slots, max(1, self._spec.ssd_depth), guesses_at_a_depth(has_children)
         self._no_guesses = Guesses(
             torch.full(shape, -1, device=device), self._zeros(torch.float32, *shape)
         )
-        candidates = slots, shape[1] * CHOICES + self._most
+        candidates = slots, shape[1] * shape[2] + self._most
         self._slots = Slots(
             states.all_token_ids.gpu,
             states.total_len.gpu,
