@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parents[2]
-_TESTS = ("-m", "pytest", "-q", "tests/kernels/test_triton.py", "-k", "not compiles")
+_KERNEL_TESTS = "tests/kernels/test_triton.py", "tests/kernels/test_merge_drafts.py"
+_TESTS = "-m", "pytest", "-q", "-k", "not compiles", *_KERNEL_TESTS
 # Seconds for each stage. Serving comes first, since that is what users run.
-_LIMITS = {"serve": 420, "tests": 90, "kernels": 45, "round": 100, "look_up": 30}
+_LIMITS = {"serve": 420, "head": 420, "tests": 90, "kernels": 45, "round": 100}
+_LIMITS["look_up"] = 30
 _LIMITS["engine"] = 510  # With the defaults, it captures graphs for a whole batch.
 
 

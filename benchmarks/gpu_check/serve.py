@@ -1,4 +1,4 @@
-"""Plain `vllm serve` with the README's config, against the same with no drafts.
+"""Plain `vllm serve` with the README's configs, against the same with no drafts.
 
 The weights are random, so that nothing is downloaded. The layers are SmolLM2-135M's, in
 bfloat16, so that the engine picks the kernels and graphs that the real model gets.
@@ -6,6 +6,7 @@ bfloat16, so that the engine picks the kernels and graphs that the real model ge
 
 import json
 import tempfile
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,54 @@ import transformers
 from tokenizers import Tokenizer, models
 
 from benchmarks.gpu_check.setting import ON_GPU, Figures
+from benchmarks.head.eagle3 import Eagle3
 from benchmarks.serving import serve, tie_gap
 
 _VOCAB = 49152
 _DRAFT_LAYERS, _TARGET_LAYERS = 2, 30
 _TOKENS = 96
-# Logits here reach about 20, where bfloat16 has steps of 0.125.
-_NEAR_TIE = 0.5
+# Logits reach about 5 times the sharpness, and bfloat16 rounds them to 1 part in 160.
+_NEAR_TIE = 0.125
 # Rounding makes the two disagree on a few tokens, and each also costs those after it.
 # A drafter that is broken gets almost none of these models' tokens right.
 _LEAST_ACCEPTANCE, _LEAST_SHARE_OF_OUTPUT = 0.6, 0.1
 
 
-def run() -> Figures:
-    folder = Path(tempfile.mkdtemp())
-    target, draft = _save_pair(folder)
+def with_a_draft_model() -> Figures:
+    """The model drafts for itself, and yet is slow enough that the defaults do not
+    stop drafting. It is as sure of its next token as a trained model."""
+    folder, sharpness = Path(tempfile.mkdtemp()), 4
+    target = _target(sharpness)
+    draft = transformers.LlamaForCausalLM(_config(_DRAFT_LAYERS))
+    draft.load_state_dict(target.state_dict(), strict=False)
+    paths = _save(target, folder / "target"), _save(draft, folder / "draft")
+    counts, log = yield from _compare(*paths, sharpness, temperatures=(0, 1))
+
+    (ready,) = (line for line in log if ") is ready on" in line)
+    yield {"drafter": ready.partition("is ready ")[2]}
+    assert "without tree attention" not in ready and counts["restarts"] == 0
+    assert "in CUDA graphs" in ready or not ON_GPU
+    in_line = counts["drafted_tokens"] - counts["side_tokens"]
+    assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * in_line
+
+
+def with_a_head() -> Figures:
+    """The head knows nothing, and the target is unsure. So the noise often decides,
+    and the head is right if it draws with the target's."""
+    folder, sharpness = Path(tempfile.mkdtemp()), 1
+    target = _target(sharpness)
+    head = Eagle3(target.config)
+    head.norm.weight.data *= 0.1
+    paths = _save(target, folder / "target"), head.save(folder / "head")
+    yield from _compare(*paths, sharpness, temperatures=(1, 1.5))
+
+
+def _compare(
+    target: str, draft: str, sharpness: float, temperatures: tuple[float, float]
+) -> Generator[dict[str, Any], None, tuple[dict[str, float], list[str]]]:
+    """Checks what every draft must do. Gives the metrics and the log under `ssd`."""
     spec = {"method": "ssd", "model": draft}
-    requests, log = _requests(), folder / "log"
+    requests, log = _requests(temperatures), Path(target).with_name("log")
     try:
         with serve(target, log, "--speculative-config", json.dumps(spec)) as server:
             answers = [server.complete(request) for request in requests[:4]]
@@ -40,9 +72,9 @@ def run() -> Figures:
             tokens = (f"{kind}_tokens" for kind in ("drafted", "side", "accepted"))
             names = (*tokens, "lookups", "hits", "restarts")
             counts = {name: server.metric(f"ssd_{name}_total") for name in names}
-        (ready,) = (x for x in log.read_text().splitlines() if ") is ready on" in x)
-        chains = [x for x in log.read_text().splitlines() if "verifies chains" in x]
-        yield counts | {"drafter": ready.partition("is ready ")[2], "chains": chains}
+        lines = log.read_text().splitlines()
+        chains = [line for line in lines if "verifies chains" in line]
+        yield counts | {"chains": chains}
 
         with serve(target, log) as plain:
             gaps = [
@@ -55,22 +87,20 @@ def run() -> Figures:
         raise
     yield {"answers": len(answers), "gaps_where_they_differ": gaps}
 
-    assert all(gap < _NEAR_TIE for gap in gaps), "The tokens are not plain vLLM's."
-    assert "without tree attention" not in ready and counts["restarts"] == 0
-    assert "in CUDA graphs" in ready or not ON_GPU
+    near_tie = _NEAR_TIE * sharpness
+    assert all(gap < near_tie for gap in gaps), "The tokens are not plain vLLM's."
     assert not chains and counts["side_tokens"], "The target verified no trees."
-    in_line = counts["drafted_tokens"] - counts["side_tokens"]
-    assert counts["accepted_tokens"] > _LEAST_ACCEPTANCE * in_line
     assert counts["accepted_tokens"] > _LEAST_SHARE_OF_OUTPUT * _TOKENS * len(answers)
+    return counts, lines
 
 
-def _requests() -> list[dict[str, Any]]:
+def _requests(temperatures: tuple[float, float]) -> list[dict[str, Any]]:
     generator = torch.Generator().manual_seed(0)
     return [
         {
             "prompt": torch.randint(_VOCAB, (length,), generator=generator).tolist(),
             "max_tokens": _TOKENS,
-            "temperature": seed % 2,
+            "temperature": temperatures[seed % 2],
             "seed": seed,
             "ignore_eos": True,
         }
@@ -78,27 +108,24 @@ def _requests() -> list[dict[str, Any]]:
     ]
 
 
-def _save_pair(folder: Path) -> tuple[str, str]:
-    """The target is the draft followed by layers that add nothing.
-
-    So the model drafts for itself, and yet is slow enough that the defaults do not
-    stop drafting.
-    """
+def _target(sharpness: float) -> Any:
+    """A draft's layers, followed by layers that add nothing."""
     torch.manual_seed(0)
     target = transformers.LlamaForCausalLM(_config(_TARGET_LAYERS))
-    draft = transformers.LlamaForCausalLM(_config(_DRAFT_LAYERS))
     with torch.no_grad():
-        target.lm_head.weight *= 4  # As sure of its next token as a trained model.
+        target.lm_head.weight *= sharpness
         for layer in target.model.layers[_DRAFT_LAYERS:]:
             layer.self_attn.o_proj.weight.zero_()
             layer.mlp.down_proj.weight.zero_()
-    draft.load_state_dict(target.state_dict(), strict=False)
+    return target
+
+
+def _save(model: Any, folder: Path) -> str:
     words = models.WordLevel({f"w{n}": n for n in range(_VOCAB)}, unk_token="w0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
-    for name, model in (("target", target), ("draft", draft)):
-        model.bfloat16().save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
-    return str(folder / "target"), str(folder / "draft")
+    model.bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def _config(layers: int) -> Any:

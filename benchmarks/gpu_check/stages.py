@@ -168,7 +168,8 @@ def main(stage: str, path: str) -> None:
     if current_platform.is_cpu():
         replace_cuda_streams()
     stages = {
-        "serve": serve.run,
+        "serve": serve.with_a_draft_model,
+        "head": serve.with_a_head,
         "kernels": kernels.run,
         "round": drafter_pass,
         "look_up": look_up,
