@@ -44,8 +44,21 @@ CASES = {
         *(*stock("draft_model", 4), *ssd(), *_EQUAL),
         *engines(enable_prefix_caching=True),
     ],
+    # These three need `--model` and `--draft` to name an EAGLE-3 head and its target.
+    "head": [
+        *(flag for k in (1, 2, 3) for flag in stock("eagle3", k)),
+        *(*stock("suffix", 5), *ssd(), *engines(), "--together", "5"),
+    ],
+    "head-sampled": [
+        *stock("eagle3", 1, draft_sample_method="probabilistic"),
+        *stock("eagle3", 2, draft_sample_method="probabilistic"),
+        *(*ssd(), *engines(), "--temperature", "1"),
+    ],
+    "head-many": [
+        *(*_PLAIN, *stock("eagle3", 1), *ssd(), *engines(), "--concurrency", "16"),
+    ],
 }
-_SETS = {"edits": ["edits"], "context": ["400", "4096"]}
+_SETS = {"edits": ["edits"], "context": ["400", "4096"], "head": ["mixed", "edits"]}
 
 
 def main() -> int:

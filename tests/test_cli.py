@@ -14,7 +14,7 @@ from support.server import free_port
 
 from vllm_ssd.cli import bench, demo
 from vllm_ssd.measure.budget import Budget
-from vllm_ssd.measure.contenders import stock_method_of_head
+from vllm_ssd.measure.contenders import assign_hardware
 from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.records import Guesses, Piece
@@ -68,8 +68,12 @@ def test_bench_races_a_draft_under_its_own_stock_method(tiny, tmp_path, draft):
     bench.add_parser((parser := argparse.ArgumentParser()).add_subparsers())
     argv = ["bench", "--model", target, "--methods", "draft_model", "ssd", "-k", "3"]
     args = parser.parse_args(argv + ["--draft", given.get("model")] * bool(given))
-    head = stock_method_of_head(args.model, args.draft, {})
-    stock, ours = bench.contenders(args, head)
+    stock, ours = bench._with_heads(args)
+    assert ours.is_head == (draft != "draft_model")
+    if ours.is_head:
+        field = assign_hardware([stock, ours], args.hardware, {})
+        settings = {one.hardware for one in field.contenders}
+        assert len(field.contenders) == 2 and len(settings) == 1
     assert stock.config.items() >= ({"method": draft} | given).items()
     assert ours.config == {"method": "ssd", "num_speculative_tokens": 3} | given
     assert (stock.label, ours.label) == (f"{draft} K=3", "ssd K=3")

@@ -31,6 +31,7 @@ def configure(model, spec, **args):
         ({"budget": 16}, 'one level down: "speculator_options": {"budget": 16}'),
         ({"speculator_options": {"depth": 2}}, "'depth'.*it is for a head"),
         ({"dspark_draft_topk": 8}, "it is for a head"),
+        ({"prefill_context_kv_only": True}, "it is for a head"),
         ({"model": "ngram"}, "'ngram' is a method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method='block'"),
         ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
@@ -92,6 +93,11 @@ def test_each_length_gets_cuda_graphs_at_every_batch_size(tiny):
         spec = ssd(tiny("llama"), options={"fallback": fallback})
         config = configure(tiny("llama"), spec, max_num_seqs=2)
         assert config.get_decode_cudagraph_query_lens(5) == dict.fromkeys(lengths, 2)
+
+
+def test_a_kv_connector_is_not_told_to_expect_a_draft_models_kv(tiny):
+    spec = configure(tiny("qwen3"), ssd(tiny("qwen3"))).speculative_config
+    assert not spec.speculator_config.projects_context_kv
 
 
 def test_trace_replay_is_refused(tiny):

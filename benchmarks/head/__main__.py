@@ -4,6 +4,7 @@ python -m benchmarks.head FOLDER
 """
 
 import argparse
+import ctypes
 import json
 import random
 import time
@@ -21,7 +22,8 @@ from vllm_ssd.measure.download import download
 from vllm_ssd.measure.prompts import ask, tokenize
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_MAX_TOKENS, _VOCAB, _DEPTH, _BATCH, _RATE = 128, 12288, 2, 12, 2e-3
+_MAX_TOKENS, _VOCAB, _DEPTH, _BATCH, _RATE = 128, 8192, 2, 12, 2e-3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 _SYSTEM_TOKENS = 24  # Every text begins with the same ones, which are not scored.
 
 
@@ -35,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--answers", type=int, default=1200)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     args, began = parser.parse_args(), time.monotonic()
     download(TARGET)
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -44,6 +46,9 @@ def main() -> None:
         saved.write_text("\n".join(map(json.dumps, _answers(args.answers))))
     texts = sorted(map(json.loads, saved.read_text().splitlines()), key=len)
 
+    # Without these, half of the time goes to faulting in each large tensor's pages.
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     torch.manual_seed(0)
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.bfloat16)
     target.requires_grad_(False)
@@ -82,7 +87,7 @@ def _read(target: Any, texts: list[list[int]]) -> _Batch:
 
 def _train(target: Any, output: Tensor, batches: list[_Batch], epochs: int) -> Eagle3:
     head, rng = Eagle3(target.config), random.Random(0)
-    head.norm.load_state_dict(target.model.norm.state_dict())
+    head.norm.weight.data.copy_(target.model.norm.weight / 2)
     # The target's states differ in size by orders of magnitude, so they are scaled.
     sample = [one.states[:, _SYSTEM_TOKENS:].flatten(0, 1) for one in batches[::10]]
     scale = torch.cat(sample).float().square().mean(0).rsqrt()

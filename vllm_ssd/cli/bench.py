@@ -13,8 +13,9 @@ from vllm_ssd.config.options import MAX_BUDGET, METHOD, Options
 from vllm_ssd.measure.contenders import (
     HARDWARE,
     Contender,
+    Head,
     assign_hardware,
-    stock_method_of_head,
+    head_of,
 )
 
 _METHODS = ("plain", "ngram", "suffix", "draft_model", METHOD)
@@ -98,10 +99,7 @@ def _run(args: argparse.Namespace) -> int:
         args.prompts or [], max(args.concurrency), args.model, args.engine_args
     )
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    head = stock_method_of_head(args.model, args.draft, args.engine_args)
-    field = assign_hardware(
-        contenders(args, head), args.hardware, args.engine_args, has_drafter=not head
-    )
+    field = assign_hardware(_with_heads(args), args.hardware, args.engine_args)
     settings = Settings(
         args.model,
         args.max_tokens,
@@ -132,13 +130,25 @@ def _run(args: argparse.Namespace) -> int:
     return int(any(run.error for run in race.runs))
 
 
-def contenders(args: argparse.Namespace, head: str | None = None) -> list[Contender]:
+def _with_heads(args: argparse.Namespace) -> list[Contender]:
+    """The contenders, once the checkpoints have said which drafts are heads."""
+    find = partial(head_of, args.model, engine_args=args.engine_args)
+    head = find({"method": METHOD} | ({"model": args.draft} if args.draft else {}))
+    return [
+        one._replace(
+            is_head=bool(one.config and one.method == METHOD and find(one.config))
+        )
+        for one in contenders(args, head)
+    ]
+
+
+def contenders(args: argparse.Namespace, head: Head | None = None) -> list[Contender]:
     """Plain decoding comes first, since the others' tokens are compared with its. If
     the draft is a `head`, that stock method takes the place of draft_model."""
     found = [Contender("plain", "plain", None)] if "plain" in args.methods else []
     configs = [{"method": method} for method in args.methods if method != "plain"]
     if head:
-        configs = [{"method": head} if one == _STOCK else one for one in configs]
+        configs = [{"method": head.method} if one == _STOCK else one for one in configs]
     for given in configs + args.speculative_config:
         for config in _variants(given, args, head):
             method = str(config.get("method") or config.get("model"))
@@ -158,13 +168,15 @@ def contenders(args: argparse.Namespace, head: str | None = None) -> list[Conten
 
 
 def _variants(
-    given: dict[str, Any], args: argparse.Namespace, head: str | None
+    given: dict[str, Any], args: argparse.Namespace, head: Head | None
 ) -> list[dict[str, Any]]:
     method = given.get("method")
     extras: list[dict[str, Any]] = [{}]
     if not (method or given.get("model")):
         raise ValueError('A --speculative-config needs a "method" or a "model".')
-    if args.draft and method in (head or "draft_model", METHOD):
+    stock = head.method if head else "draft_model"
+    is_stock_head = bool(head and head.depth and method == stock)
+    if args.draft and method in (stock, METHOD):
         given = {"model": args.draft} | given
     if method == METHOD:
         options = given.get("speculator_options") or {}
@@ -175,9 +187,11 @@ def _variants(
             extras = [
                 {"speculator_options": options | {"budget": n}} for n in args.budget
             ]
-    elif ("model" in given or method == "mtp") and "draft_sample_method" not in given:
+    elif ("model" in given or is_stock_head) and "draft_sample_method" not in given:
         extras += [{"draft_sample_method": "probabilistic"}] * any(args.temperature)
     lengths = args.k or _STOCK_K
+    if head and is_stock_head:
+        lengths = args.k or [max(1, head.depth // 2), head.depth]
     if method == METHOD:
         lengths = args.ssd_k or args.k or [None]
     return [

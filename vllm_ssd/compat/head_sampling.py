@@ -20,7 +20,8 @@ require(
 )
 require(DSparkSpeculator, "_sample_logits", "_sample_markov_chain", "_step_cols")
 
-# A larger batch has no rows to spare for them, and their logits would take much memory.
+# Only so many requests get children. Their logits take much memory, and a larger batch
+# has no rows to spare for them.
 _MOST_WITH_CHILDREN = 32
 
 
@@ -92,19 +93,22 @@ class _SamplesMarkovStep:
         each side node gets a child."""
         given = base_logits, hidden, prev, idx_map, sample_pos, out_tokens
         confidence = super()._sample_markov_chain(*given, **others)  # type: ignore[misc]
-        model, slots = self.model, idx_map[:, 0]
-        has_state = getattr(model, "has_recurrent_markov_head", False)
-        if has_state or len(slots) > _MOST_WITH_CHILDREN or idx_map.shape[1] < 2:
-            self.guesses.forget_children()
+        model, first = self.model, slice(_MOST_WITH_CHILDREN)
+        if getattr(model, "has_recurrent_markov_head", False) or idx_map.shape[1] < 2:
             return confidence
+        self.guesses.forget_children()
+        slots = idx_map[first, 0]
         sides = self.guesses.side_nodes(slots)
         bias = model.markov_bias(model.markov_embed(sides.flatten()))
-        logits = base_logits[:, 1:, None] + bias.unflatten(0, sides.shape)
+        logits = base_logits[first, 1:, None] + bias.unflatten(0, sides.shape)
         if hasattr(model, "apply_output_logit_transform"):
             logits = model.apply_output_logit_transform(logits)
-        rows = self._by_target_id(logits), sample_pos[:, 1:] - 1, slots
+        rows = self._by_target_id(logits), sample_pos[first, 1:] - 1, slots
         self.guesses.sample_children(*rows, self.temperature, self.seeds)
         return confidence
+
+    def _try_enable_sharded_sequential_sampling(self) -> None:
+        """The first rank makes every draft, so it needs every request's guesses."""
 
     def _by_target_id(self: Any, logits: Tensor) -> Tensor:
         """The noise is by target id, and a head may have a smaller vocabulary."""

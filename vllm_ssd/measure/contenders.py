@@ -22,11 +22,12 @@ class Contender(NamedTuple):
     # One entry for each measurement, naming the settings in which it counts. So
     # (("equal", "own"),) is measured once, and (("equal",), ("own",)) twice.
     hardware: tuple[tuple[str, ...], ...] = ()
+    is_head: bool = False  # Its method is ours, and it drafts in the target's worker.
 
     @property
     def options(self) -> dict[str, Any] | None:
-        """None unless its method is ours."""
-        if self.config and self.config.get("method") == METHOD:
+        """None unless its method is ours, and it has a drafter to place."""
+        if self.config and self.config.get("method") == METHOD and not self.is_head:
             return self.config.get("speculator_options") or {}
         return None
 
@@ -43,29 +44,31 @@ class Field(NamedTuple):
     split: "Placement | None"
 
 
-def stock_method_of_head(
-    model: str, draft: str | None, engine_args: dict[str, Any]
-) -> str | None:
-    """vLLM's name for what `ssd` would draft with, or None for a draft model."""
+class Head(NamedTuple):
+    method: str  # vLLM's name for it, which is "suffix" for matches alone.
+    depth: int
+
+
+def head_of(
+    model: str, config: dict[str, Any], engine_args: dict[str, Any]
+) -> Head | None:
+    """What an `ssd` config drafts with, or None if that is a standalone model."""
     from vllm.config import ParallelConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    given = {"method": METHOD} | ({"model": draft} if draft else {})
     try:
-        args = EngineArgs(model, **engine_args | {"speculative_config": given})
-        spec = args.create_speculative_config(
-            args.create_model_config(), ParallelConfig()
-        )
-    except Exception:  # The engines that it stops will report it, and the rest go on.
-        return None
-    return spec.method if spec.ssd_head else None
+        args = EngineArgs(model, **engine_args | {"speculative_config": dict(config)})
+        target = args.create_model_config()
+        spec = args.create_speculative_config(target, ParallelConfig())
+    except Exception:
+        if "model" not in config:
+            raise
+        return None  # The engines that this stops will report it, and the rest go on.
+    return Head(spec.method, spec.ssd_depth) if spec.ssd_head else None
 
 
 def assign_hardware(
-    contenders: list[Contender],
-    wanted: list[str],
-    engine_args: dict[str, Any],
-    has_drafter: bool = True,
+    contenders: list[Contender], wanted: list[str], engine_args: dict[str, Any]
 ) -> Field:
     """Our method gets an engine for each wanted setting that the machine can offer."""
     from vllm.platforms import current_platform
@@ -73,12 +76,13 @@ def assign_hardware(
     from vllm_ssd.compat.host import cpu_quota
     from vllm_ssd.config.placement import Host, available_cores, place
 
-    if not has_drafter:
+    ours = [one for one in contenders if one.method == METHOD]
+    if ours and all(one.is_head for one in ours):
         if EQUAL not in wanted:
             raise ValueError(
                 f"A head has no hardware of its own. Use --hardware {EQUAL}."
             )
-        return Field([one._replace(hardware=((EQUAL,),)) for one in contenders], None)
+        wanted = [EQUAL]
     split, first_gpu = None, None
     if current_platform.is_cpu():
         split = place("auto", Host(available_cores(), cpu_quota=cpu_quota()))

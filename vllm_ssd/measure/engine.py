@@ -51,7 +51,7 @@ class TimedEngine:
         else:
             device = current_platform.get_device_name()
             devices = self._config.parallel_config.world_size_across_dp
-            if self._is_ssd:
+            if self._is_ssd and not spec.ssd_head:
                 own = vllm_ssd.stats(self._llm)["drafter_gpus"]
                 where = spec.ssd_options.draft_device
                 devices, shares_gpu = (

@@ -100,7 +100,6 @@ def _engines_reason(config: VllmConfig) -> str | None:
             "a KV connector": config.kv_transfer_config
             and config.kv_transfer_config.kv_connector,
             "adaptive verification": spec.enable_adaptive_verification,
-            "prefill_context_kv_only": spec.prefill_context_kv_only,
             "returned experts or hidden states": config.aux_output_config.enabled,
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
             "elastic expert parallelism": parallel.enable_elastic_ep,

@@ -27,13 +27,16 @@ class SSDConfig(Steering, DraftModelSpeculatorConfig):
     speculator_class = "vllm_ssd.worker.model.ModelSpeculator"
     supported_options = frozenset({"speculator_options", *checks.KEYS_OF_HEADS})
     shares_target_positions = False
-    projects_context_kv = True  # Whether this draft does is checked in `configure`.
+    # vLLM asks the class before it lets a head have prefill_context_kv_only.
+    projects_context_kv = True
 
     def __new__(cls, spec_config: "SpeculativeConfig") -> Any:
         """vLLM knows one class for our name, and each head needs its own."""
         if head := spec_config.ssd_head:
             return _mixed_into(head)(spec_config)
-        return super().__new__(cls)
+        for_a_model = super().__new__(cls)
+        for_a_model.projects_context_kv = False
+        return for_a_model
 
     @property
     def max_model_len(self) -> None:
