@@ -113,7 +113,7 @@ def lines_logged(llm):
     worker, lines = llm.llm_engine.model_executor.driver_worker.worker, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vllm.envs.VLLM_LOG_STATS_INTERVAL", 0, raising=False)
-        patch.setattr(log, "_write_figures", lambda *figures: lines.append(figures))
+        patch.setattr(log.DrafterLog, "_of_the_source", lambda *new: lines.append(new))
         speculator = speculator_of(llm)
         speculator._has_served, speculator.source._log = False, None
         llm.llm_engine.engine_core.engine_core.step_fn()  # It frees finished requests.
