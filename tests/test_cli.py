@@ -169,13 +169,26 @@ class TestDoctor:
         lines = [
             f"{one['verdict']:5}{one['check']:11}{one['text']}" for one in findings
         ]
-        assert len(lines) == 7 and {*lines} <= {*said.splitlines()}
+        assert len(lines) == 8 and {*lines} <= {*said.splitlines()}
 
     def test_a_head(self, tiny, capsys, tmp_path):
         target, head = tiny("qwen3"), save_head("eagle3", tmp_path / "head")
         code, said = run(capsys, "doctor", "--model", target, "--draft", head)
         assert code == 0 and f"It drafts from the eagle3 head of {head}" in said
         assert "Drafting runs in the target's workers." in said
+
+    def test_the_shape_and_its_reason(self, tiny, capsys):
+        def shape(model, option="auto", **args):
+            spec = json.dumps({"speculator_options": {"shape": option}})
+            flags = "--speculative-config", spec, "--engine-args", json.dumps(args)
+            return run(capsys, "doctor", "--model", model, *flags)[1]
+
+        model = tiny("qwen3")
+        assert "ok   shape      The target verifies trees, unless" in shape(model)
+        assert "chains, as its options ask" in shape(model, "chain")
+        short = {"max_model_len": 7}
+        assert "no trees with a max_model_len" in shape(model, **short)
+        assert "FAIL shape      speculator_options" in shape(model, "tree", **short)
 
     def test_the_file_of_vllm_serve(self, tiny, capsys, tmp_path):
         (path := tmp_path / "serve.yaml").write_text(

@@ -106,6 +106,22 @@ def test_the_readmes_command(cuda, real_draft, gpus):
     assert engine.wants_trees
 
 
+@pytest.mark.parametrize(
+    ("target", "flags", "capability", "reason"),
+    [
+        ("Qwen3Next", "--kv-cache-dtype fp8", (9, 0), None),
+        ("Qwen3", "", (10, 0), "the attention backend FLASHINFER"),
+        ("Qwen3", "--attention-backend TRITON_ATTN", (10, 0), None),
+        ("DeepseekV3", "", (9, 0), "MLA"),
+        ("Mamba2", "", (9, 0), "recurrent layers other than Qwen's Gated DeltaNet"),
+    ],
+)
+def test_the_configs_tell_the_shape(host, models, target, flags, capability, reason):
+    argv = [models[target], "--speculative-config", '{"method": "ssd"}', *flags.split()]
+    found = host.run(lambda _: stand_in_cuda.reason_for_chains(argv, capability))
+    assert found == reason
+
+
 def test_an_engine_that_has_no_trees(serve):
     assert not serve("-pp 2", 8)[0].wants_trees
     with pytest.raises(RemoteError, match="cannot be 'tree' with pipeline parallelism"):
@@ -228,7 +244,7 @@ def test_no_more_graphs_than_stock_and_width_0_as_far_as_plain(
 
 @pytest.mark.parametrize(
     ("target", "query_lens"),
-    [("Mamba2", {6}), ("Lfm2", {6}), ("Qwen3Next", {1, 2, 4, 8, 16})],
+    [("Mamba2", {6}), ("Lfm2", {6}), ("Qwen3Next", {1, 2, 4, 8})],
 )
 def test_a_recurrent_target_gets_only_graphs_that_vllm_can_capture(
     serve, target, query_lens

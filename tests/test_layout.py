@@ -23,7 +23,7 @@ LAYERS = {
     "tree": set(),
     "control": {"tree"},
     "link": {"config", "tree"},
-    "verify": {"compat", "tree"},
+    "verify": {"compat", "config", "tree"},
     "drafter": {"compat", "config", "link", "portable", "trace", "tree"},
     "sources": {"advice", "compat", "config", "control", "link", "portable", "trace"}
     | {"tree", "verify"},

@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parents[2]
-_KERNEL_TESTS = "tests/kernels/test_triton.py", "tests/kernels/test_merge_drafts.py"
+_KERNEL_TESTS = [
+    f"tests/kernels/test_{name}.py" for name in ("triton", "merge_drafts", "delta_net")
+]
 _TESTS = "-m", "pytest", "-q", "-k", "not compiles", *_KERNEL_TESTS
 # Seconds for each stage. Serving comes first, since that is what users run.
-_LIMITS = {"serve": 420, "head": 420, "tests": 90, "kernels": 45, "round": 100}
-_LIMITS["look_up"] = 30
+_LIMITS = {"serve": 420, "head": 420, "tests": 180, "kernels": 45}
+_LIMITS |= {"todays_kernels": 90, "round": 100, "look_up": 30}
 _LIMITS["engine"] = 510  # With the defaults, it captures graphs for a whole batch.
 
 

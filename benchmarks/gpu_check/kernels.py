@@ -14,6 +14,7 @@ from vllm_ssd.tree.grower import CHILDREN
 from vllm_ssd_kernels.coupled_accept import coupled_accept
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch
+from vllm_ssd_kernels.scoring import Scoring
 from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention
 
 _KV_HEADS = setting.DRAFT[4]  # The target has as many.
@@ -102,7 +103,7 @@ def _ours(query: Tensor, context: int) -> Callable[[Tensor], Tensor]:
     )
 
     def attend(cache: Tensor) -> Tensor:
-        tree_attention(query, cache, layout, _SIZE**-0.5, None, output)
+        tree_attention(query, cache, layout, Scoring(_SIZE**-0.5), output)
         return output
 
     return attend

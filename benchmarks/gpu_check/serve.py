@@ -74,7 +74,7 @@ def _compare(
             counts = {name: server.metric(f"ssd_{name}_total") for name in names}
         lines = log.read_text().splitlines()
         chains = [line for line in lines if "verifies chains" in line]
-        yield counts | {"chains": chains}
+        yield counts | {"shape": [line for line in lines if "SSD verifies" in line]}
 
         with serve(target, log) as plain:
             gaps = [

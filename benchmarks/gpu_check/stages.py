@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from vllm.platforms import current_platform
 
-from benchmarks.gpu_check import kernels, serve, setting
+from benchmarks.gpu_check import kernels, serve, setting, todays_kernels
 from benchmarks.gpu_check.setting import CONTEXT, DEVICE, Figures, K, wall_us
 from vllm_ssd.compat.platform import replace_cuda_streams
 from vllm_ssd.config.options import Options
@@ -171,6 +171,7 @@ def main(stage: str, path: str) -> None:
         "serve": serve.with_a_draft_model,
         "head": serve.with_a_head,
         "kernels": kernels.run,
+        "todays_kernels": todays_kernels.run,
         "round": drafter_pass,
         "look_up": look_up,
         "engine": whole_engine,

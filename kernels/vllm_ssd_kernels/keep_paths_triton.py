@@ -45,5 +45,5 @@ def keep_paths_triton(
         WIDTH=paths.shape[1],
         PAGE=page,
         SIZE=size,
-        num_warps=1,
+        num_warps=max(1, size // 1024),
     )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_ssd_kernels import native
+from vllm_ssd_kernels.scoring import Scoring
 
 # With more queries than this, as in a prompt, PyTorch's blocked kernel is the quicker.
 _MAX_NATIVE_QUERIES = 32
@@ -71,13 +72,13 @@ def attend(
     cache: Tensor,
     slots: Tensor,  # [keys] int64
     mask: Tensor | None,  # [queries, keys], from `additive_mask`
-    scale: float,
+    scoring: Scoring,  # Its window must be in the mask.
     output: Tensor,  # [queries, heads, head_size]
 ) -> None:
     queries, heads, size = query.shape
     if (
         queries <= _MAX_NATIVE_QUERIES
-        and suits_native(query, cache, output)
+        and suits_native(query, cache, scoring, output)
         and (kernel := native.load("paged_attention", 6, 6))
     ):
         kernel(
@@ -85,18 +86,21 @@ def attend(
             cache.data_ptr(),
             slots.data_ptr(),
             None if mask is None else mask.data_ptr(),
-            ctypes.byref(ctypes.c_float(scale)),
+            ctypes.byref(ctypes.c_float(scoring.scale)),
             output.data_ptr(),
             *(query.stride(0), queries, len(slots), heads, cache.shape[1], size),
         )
     else:
-        output.copy_(attend_in_pytorch(query, read_slots(cache, slots), mask, scale))
+        output.copy_(attend_in_pytorch(query, read_slots(cache, slots), mask, scoring))
 
 
-def suits_native(query: Tensor, cache: Tensor, output: Tensor) -> bool:
+def suits_native(
+    query: Tensor, cache: Tensor, scoring: Scoring, output: Tensor
+) -> bool:
     size = query.shape[2]
     return (
         _is_plain_on_cpu(cache)
+        and scoring.is_plain
         and query.dtype == cache.dtype == output.dtype == torch.bfloat16
         and size % 16 == 0
         and size <= 256
@@ -113,10 +117,14 @@ def _is_plain_on_cpu(cache: Tensor) -> bool:
 
 
 def attend_in_pytorch(
-    query: Tensor, kv: Tensor, mask: Tensor | None, scale: float
+    query: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> Tensor:
     """In float32, which a CPU does up to ten times faster than bfloat16."""
-    sdpa = torch.nn.functional.scaled_dot_product_attention
+    if scoring.fp8:
+        query, kv = scoring.fp8.decode(query, kv)
+    if scoring.cap or scoring.sinks is not None:
+        return _attend_in_steps(query.float(), kv.float(), mask, scoring)
+    sdpa, scale = torch.nn.functional.scaled_dot_product_attention, scoring.scale
     key, value = kv.float().transpose(0, 1)[None].chunk(2, dim=-1)
     if len(query) == 1:  # Heads that share keys then go through as one block.
         grouped = query.float().view(1, kv.shape[1], -1, query.shape[2])
@@ -125,3 +133,20 @@ def attend_in_pytorch(
     return sdpa(by_head, key, value, mask, scale=scale, enable_gqa=True)[0].transpose(
         0, 1
     )
+
+
+def _attend_in_steps(
+    query: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring
+) -> Tensor:
+    """SDPA has neither a cap nor sinks."""
+    key, value = kv.chunk(2, dim=-1)
+    grouped = query.unflatten(1, (kv.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * scoring.scale
+    if scoring.cap:
+        scores = scoring.cap * (scores / scoring.cap).tanh()
+    if mask is not None:
+        scores += mask
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sinks is not None:
+        total = total.logaddexp(scoring.sinks.float().view(*total.shape[:2], 1, 1))
+    return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), value).flatten(1, 2)

@@ -15,6 +15,7 @@ from vllm_ssd_kernels.paged import (
     slots_of,
     suits_native,
 )
+from vllm_ssd_kernels.scoring import Scoring
 
 GROUP_ROWS = 16
 _KERNEL = ("tree_attention", 10, 9)
@@ -36,44 +37,44 @@ class TreeLayout(NamedTuple):
     own_slots: Tensor  # [rows, depth]
 
 
-def has_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def has_kernel(device_type: str, dtype: torch.dtype, head_size: int) -> bool:
     """On a GPU, a block of larger keys would not fit every card's shared memory."""
-    fits = head_size in (32, 64, 128) and head_size * dtype.itemsize <= 256
-    return device.type == "cpu" or fits
+    fits = head_size in (32, 64, 128, 256, 512) and head_size * dtype.itemsize <= 1024
+    return device_type == "cpu" or fits
 
 
 def tree_attention(
     query: Tensor,  # [rows, heads, head_size]
     cache: Tensor,  # [blocks, kv_heads, block_size, 2 * head_size]
     layout: TreeLayout,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     output: Tensor,  # [rows, heads, head_size]
 ) -> None:
     if query.is_cuda:
         from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
 
-        tree_attention_triton(query, cache, layout, scale, window, output)
-    elif suits_native(query, cache, output) and (kernel := native.load(*_KERNEL)):
+        tree_attention_triton(query, cache, layout, scoring, output)
+    elif suits_native(query, cache, scoring, output) and (
+        kernel := native.load(*_KERNEL)
+    ):
         _, kv_heads, page, _ = cache.shape
         kernel(
             *map(Tensor.data_ptr, (query, cache, *layout)),
-            ctypes.byref(ctypes.c_float(scale)),
+            ctypes.byref(ctypes.c_float(scoring.scale)),
             output.data_ptr(),
             *(query.stride(0), layout.block_table.stride(0)),
             *(layout.own_slots.stride(0), len(layout.group_owners), page),
-            *(window or 2**30, query.shape[1], kv_heads, query.shape[2]),
+            *(scoring.window or 2**30, query.shape[1], kv_heads, query.shape[2]),
         )
     else:
-        tree_attention_torch(query, cache, layout, scale, window, output)
+        tree_attention_torch(query, cache, layout, scoring, output)
 
 
 def tree_attention_torch(
     query: Tensor,
     cache: Tensor,
     layout: TreeLayout,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     output: Tensor,
 ) -> None:
     bounds = pairwise(layout.group_starts.tolist())
@@ -85,7 +86,7 @@ def tree_attention_torch(
         positions = torch.arange(context, device=query.device)
         depths = torch.arange(layout.own_slots.shape[1], device=query.device)
         shared, own = positions < shared_len, depths < own_len
-        if window:
+        if window := scoring.window:
             shared &= positions >= shared_len + own_len - window
             own &= depths >= own_len - window
         rows = own.nonzero()[:, 0]
@@ -93,4 +94,4 @@ def tree_attention_torch(
         slots = slots_of(layout.block_table[owner], cache.shape[2], 0, context)
         keys = read_slots(cache, torch.cat((slots, layout.own_slots[start:end][own])))
         mask = additive_mask(torch.cat((shared, is_own), dim=1))
-        output[start:end] = attend_in_pytorch(query[start:end], keys, mask, scale)
+        output[start:end] = attend_in_pytorch(query[start:end], keys, mask, scoring)

@@ -6,20 +6,48 @@ and merges the splits. The grids depend on shapes alone, so a CUDA graph can hol
 No constant depends on the number of rows, so each kernel compiles once for a model.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_ssd_kernels.scoring import Scoring
 from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout
 
-_BLOCK_KEYS = 64
+# A block of keys, or of queries, has at most this many rows and bytes.
+_BLOCK_ROWS, _BLOCK_BYTES = 64, 16384
 # Contexts are split until there are about this many programs: two for each of an
 # H100's multiprocessors.
 _PROGRAMS, _MAX_SPLITS = 264, 32
 _NOTHING = tl.constexpr(-1e30)  # Finite, so that an empty split gives no NaN.
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+
+
+@triton.jit
+def _load(at: tl.tensor, mask: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """Bytes are read as FP8 by moving their bits into a float16, which is exact. GPUs
+    before sm_89 have no instruction for it."""
+    stored = tl.load(at, mask, 0)
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint16)
+        bits = (bits & 0x80) << 8 | (bits & 0x7F) << (10 - MANTISSA)
+        stored = bits.to(tl.uint16).to(tl.float16, bitcast=True)
+        if MANTISSA == 3:  # Its exponent's bias is 8 less than a float16's.
+            stored *= 256
+    return stored
+
+
+@triton.jit
+def _factor(scales: tl.tensor, kv_head: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    return 1.0 if scales is None else tl.load(scales + kv_head * stride)
+
+
+@triton.jit
+def _in_base_2(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    if CAP > 0:  # This is tanh, which Triton's interpreter lacks.
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+    return scores * _LOG2_E
 
 
 @triton.jit
@@ -33,6 +61,11 @@ def shared_context_kernel(
     own_len: tl.tensor,
     partials: tl.tensor,  # [rows, heads, splits, SIZE], each normalised
     log_totals: tl.tensor,  # [rows, heads, splits], in base 2
+    query_scales: tl.tensor,  # Each of the three is [kv_heads], or None.
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    query_scale_stride: tl.tensor,
+    kv_scale_stride: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     query_stride: tl.tensor,
@@ -45,6 +78,9 @@ def shared_context_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    CAP: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    DTYPE: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
@@ -59,7 +95,9 @@ def shared_context_kernel(
     ends = tl.load(shared_len + rows, mask=live, other=0).to(tl.int32)
     starts = ends + tl.load(own_len + rows, mask=live, other=0).to(tl.int32) - window
     q_at = rows[:, None] * query_stride + heads[:, None] * SIZE + dims[None, :]
-    q = tl.load(query + q_at, mask=live[:, None], other=0.0)
+    q = _load(query + q_at, live[:, None], MANTISSA).to(DTYPE)
+    scale *= _factor(query_scales, kv_head, query_scale_stride)
+    scale *= _factor(key_scales, kv_head, kv_scale_stride)
 
     end = tl.max(ends)
     start = tl.maximum(tl.min(tl.where(live, starts, end)), 0)
@@ -76,12 +114,13 @@ def shared_context_kernel(
         pages = tl.load(block_table + request * table_stride + keys // PAGE, inside, 0)
         kv_at = pages.to(tl.int64) * block_stride + keys % PAGE * token_stride
         kv = cache + kv_head.to(tl.int64) * head_stride + kv_at[:, None] + dims[None, :]
-        scores = tl.dot(q, tl.trans(tl.load(kv, inside[:, None], 0.0))) * scale
+        stored = _load(kv, inside[:, None], MANTISSA).to(DTYPE)
+        scores = _in_base_2(tl.dot(q, tl.trans(stored)) * scale, CAP)
         seen = (keys[None, :] >= starts[:, None]) & (keys[None, :] < ends[:, None])
         scores = tl.where(seen & inside[None, :], scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, axis=1))
         weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        values = tl.load(kv + SIZE, inside[:, None], 0.0)
+        values = _load(kv + SIZE, inside[:, None], MANTISSA).to(DTYPE)
         out = out * kept[:, None] + tl.dot(weights.to(values.dtype), values)
         total, best = total * kept + tl.sum(weights, axis=1), new_best
 
@@ -89,6 +128,7 @@ def shared_context_kernel(
     part = (rows * HEADS + heads) * splits + split
     tl.store(log_totals + part, best + tl.log2(total), mask=live)
     out_at = part[:, None] * SIZE + dims[None, :]
+    out *= _factor(value_scales, kv_head, kv_scale_stride)
     tl.store(partials + out_at, out / total[:, None], mask=live[:, None])
 
 
@@ -101,6 +141,12 @@ def merge_own_kernel(
     partials: tl.tensor,
     log_totals: tl.tensor,
     output: tl.tensor,
+    sinks: tl.tensor,  # [heads], or None
+    query_scales: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    query_scale_stride: tl.tensor,
+    kv_scale_stride: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     query_stride: tl.tensor,
@@ -114,6 +160,8 @@ def merge_own_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    CAP: tl.constexpr,
+    MANTISSA: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_OWN: tl.constexpr,
 ) -> None:
@@ -123,16 +171,17 @@ def merge_own_kernel(
     seen = (depths < length) & (depths >= length - window)
     slots = tl.load(own_slots + row * own_stride + depths, mask=seen, other=0)
     kv_at = slots // PAGE * block_stride + slots % PAGE * token_stride
-    kv = (
-        cache
-        + (head // GROUP).to(tl.int64) * head_stride
-        + kv_at[:, None]
-        + dims[None, :]
-    )
-    q = tl.load(query + row * query_stride + head * SIZE + dims).to(tl.float32)
-    keys = tl.load(kv, seen[:, None], 0.0).to(tl.float32)
-    values = tl.load(kv + SIZE, seen[:, None], 0.0).to(tl.float32)
-    scores = tl.where(seen, tl.sum(keys * q[None, :], axis=1) * scale, -float("inf"))
+    kv_head = head // GROUP
+    kv = cache + kv_head.to(tl.int64) * head_stride + kv_at[:, None] + dims[None, :]
+    q_at = row * query_stride + head * SIZE + dims
+    q = _load(query + q_at, dims < SIZE, MANTISSA).to(tl.float32)
+    keys = _load(kv, seen[:, None], MANTISSA).to(tl.float32)
+    values = _load(kv + SIZE, seen[:, None], MANTISSA).to(tl.float32)
+    values *= _factor(value_scales, kv_head, kv_scale_stride)
+    scale *= _factor(query_scales, kv_head, query_scale_stride)
+    scale *= _factor(key_scales, kv_head, kv_scale_stride)
+    scores = _in_base_2(tl.sum(keys * q[None, :], axis=1) * scale, CAP)
+    scores = tl.where(seen, scores, -float("inf"))
 
     parts = (row * HEADS + head) * splits + tl.arange(0, MAX_SPLITS)
     is_split = tl.arange(0, MAX_SPLITS) < splits
@@ -143,7 +192,10 @@ def merge_own_kernel(
     outs = tl.load(partials + outs_at, is_split[:, None], 0.0)
     out = tl.sum(values * own_weights[:, None], axis=0)
     out += tl.sum(outs * shared_weights[:, None], axis=0)
-    out /= tl.sum(own_weights) + tl.sum(shared_weights)
+    total = tl.sum(own_weights) + tl.sum(shared_weights)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - best)
+    out /= total
     tl.store(output + row * output_stride + head * SIZE + dims, out)
 
 
@@ -151,8 +203,7 @@ def tree_attention_triton(
     query: Tensor,
     cache: Tensor,
     layout: TreeLayout,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     output: Tensor,
 ) -> None:
     rows, heads, size = query.shape
@@ -162,33 +213,47 @@ def tree_attention_triton(
     )
     group, groups = heads // kv_heads, len(layout.group_owners)
     pairs = group * GROUP_ROWS
-    block_pairs = min(64, triton.next_power_of_2(pairs))
+    block_keys = min(_BLOCK_ROWS, _BLOCK_BYTES // (size * output.itemsize))
+    block_pairs = min(block_keys, triton.next_power_of_2(pairs))
     tiles = triton.cdiv(pairs, block_pairs)
     # Most groups are empty when there are few requests, and only the others count.
     full_tiles = triton.cdiv(rows * group, block_pairs)
     splits = min(
         _MAX_SPLITS,
         triton.cdiv(_PROGRAMS, full_tiles * kv_heads),
-        triton.cdiv(layout.block_table.shape[1] * page, _BLOCK_KEYS),
+        triton.cdiv(layout.block_table.shape[1] * page, block_keys),
     )
-    partials = query.new_empty(rows, heads, splits, size, dtype=torch.float32)
+    partials = output.new_empty(rows, heads, splits, size, dtype=torch.float32)
     log_totals = partials.new_empty(rows, heads, splits)
-    scalars = scale * math.log2(math.e), window or 2**30
+    scales: tuple[Tensor | int | None, ...] = None, None, None, 0, 0
+    mantissa = 0
+    if fp8 := scoring.fp8:
+        query_scale, cache = None, cache.view(torch.uint8)
+        if query.itemsize == 1:
+            query_scale, query = fp8.query_scale, query.view(torch.uint8)
+        assert fp8.key_scale.stride() == fp8.value_scale.stride()
+        strides = fp8.query_scale.stride(0), fp8.key_scale.stride(0)
+        scales = query_scale, fp8.key_scale, fp8.value_scale, *strides
+        mantissa = _MANTISSA_BITS[fp8.dtype]
+    scalars = *scales, scoring.scale, scoring.window or 2**30
     constants = {"HEADS": heads, "GROUP": group, "SIZE": size, "PAGE": page}
+    constants |= {"CAP": scoring.cap, "MANTISSA": mantissa}  # type: ignore[dict-item]
     shared_context_kernel[(groups * tiles, kv_heads, splits)](
         *(query, cache, layout.block_table, layout.group_starts, layout.group_owners),
         *(layout.shared_len, layout.own_len, partials, log_totals, *scalars),
         *(query.stride(0), layout.block_table.stride(0), *cache.stride()[:3], tiles),
         **constants,
         BLOCK_PAIRS=block_pairs,
-        BLOCK_KEYS=_BLOCK_KEYS,
+        BLOCK_KEYS=block_keys,
+        DTYPE=getattr(tl, str(output.dtype).removeprefix("torch.")),
         num_stages=2,
     )
     merge_own_kernel[(rows, heads)](
         *(query, cache, layout.own_slots, layout.own_len, partials, log_totals, output),
-        *(*scalars, query.stride(0), output.stride(0), layout.own_slots.stride(0)),
-        *(*cache.stride()[:3], splits),
+        *(scoring.sinks, *scalars, query.stride(0), output.stride(0)),
+        *(layout.own_slots.stride(0), *cache.stride()[:3], splits),
         **constants,
         MAX_SPLITS=_MAX_SPLITS,
         BLOCK_OWN=triton.next_power_of_2(layout.own_slots.shape[1]),
+        num_warps=4 if size <= 128 else 8,
     )

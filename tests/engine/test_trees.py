@@ -2,6 +2,8 @@
 
 import logging
 import random
+import re
+import time
 from itertools import count
 
 import pytest
@@ -17,7 +19,7 @@ from support.engines import (
     tokens_of,
 )
 from support.models import VOCAB, lora_adapter, random_prompts
-from support.random_trees import hide_in_trees
+from support.random_trees import compare, hide_in_trees
 from support.spare import Spare
 from torch.nn.functional import normalize
 
@@ -34,21 +36,6 @@ TIGHT |= {"max_num_batched_tokens": 64, "max_num_seqs": 3}
 
 def worker_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker
-
-
-def compare(engine, plain, prompts, params, **kwargs):
-    theirs = plain.generate(prompts, params, **kwargs)
-    hide_in_trees(engine, prompts, tokens_of(theirs))
-    with engine.counting() as grown:
-        ours = engine.generate(prompts, params, **kwargs)
-    assert tokens_of(ours) == tokens_of(theirs)
-    assert grown["accepted_tokens"] > sum(map(len, tokens_of(ours))) / 5
-    for a, b in zip(ours, theirs, strict=True):
-        pairs = a.outputs[0].logprobs or [], b.outputs[0].logprobs or []
-        for row, other in zip(*pairs, strict=True):
-            values = [{t: v.logprob for t, v in one.items()} for one in (row, other)]
-            assert values[0] == pytest.approx(values[1], abs=1e-3)
-    return ours
 
 
 @pytest.fixture(scope="module")
@@ -303,6 +290,47 @@ def start_with(llm, feature):
 def test_what_the_check_would_miss_gets_chains(engine, feature):
     (line,) = engine.run(start_with, feature)
     assert feature in line
+
+
+def start_with_timings(llm, delay_beyond):
+    """Tree attention is slowed past that context. Gives if trees stay, and the log."""
+    from vllm_ssd.config.options import Options
+    from vllm_ssd.verify import cost, trees
+    from vllm_ssd.verify.shape import Shape
+
+    worker, attention = worker_of(llm), trees.tree_attention
+    runner, config = worker.model_runner, worker.vllm_config
+    forward = runner.model.forward
+
+    def slow_attention(query, cache, layout, *args):
+        time.sleep(0.05 * bool(layout.shared_len.max() > delay_beyond))
+        attention(query, cache, layout, *args)
+
+    def slow_model(*args, **kwargs):
+        time.sleep(0.1)
+        return forward(*args, **kwargs)
+
+    listen(llm)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.speculative_config, "ssd_options", Options())
+        patch.setattr(cost, "timings", cost.real_timings)
+        patch.setattr(trees, "tree_attention", slow_attention)
+        patch.setattr(runner.model, "forward", slow_model)
+        with (shape := Shape(config)).checked(worker, runner.req_states):
+            kept = runner.rejection_sampler.trees is shape.trees is not None
+    said = list(llm.heard)
+    start_again(llm, None)
+    return kept, said
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it slows only the host")
+@pytest.mark.parametrize(("delay_beyond", "shape"), [(999, "trees"), (99, "chains")])
+def test_trees_are_kept_only_if_their_kernels_keep_up(engine, delay_beyond, shape):
+    kept, (line,) = engine.run(start_with_timings, delay_beyond)
+    assert kept == (shape == "trees") and line.startswith(f"SSD verifies {shape}")
+    times = re.findall(r"([\d.]+) ms against ([\d.]+) ms at a context of (\d+)", line)
+    assert [context for *_, context in times] == ["29", "119"]
+    assert kept or float(times[1][0]) > 200
 
 
 def with_graphs(llm, is_broken):

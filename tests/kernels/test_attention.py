@@ -12,6 +12,7 @@ from vllm_ssd_kernels.paged import (
     slots_of,
     write_slots,
 )
+from vllm_ssd_kernels.scoring import Fp8, Scoring
 from vllm_ssd_kernels.tree_attention import tree_attention
 
 BLOCK = 16
@@ -48,11 +49,11 @@ def test_attend(dtype, seed):
     visible = torch.rand(queries, len(slots)) < 0.6
     visible[:, -1] = True
     output = torch.empty(query.shape, dtype=dtype)
-    attend(query, cache, slots, additive_mask(visible), 0.2, output)
+    attend(query, cache, slots, additive_mask(visible), Scoring(0.2), output)
     for row in range(queries):
         expected = by_definition(query[row], cache, slots[visible[row]], 0.2)
         assert_close(output[row], expected)
-    attend(query, cache, slots, None, 0.2, output)
+    attend(query, cache, slots, None, Scoring(0.2), output)
     assert_close(output[0], by_definition(query[0], cache, slots, 0.2))
 
 
@@ -60,15 +61,29 @@ def test_attend(dtype, seed):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_row_of_a_tree_sees_its_own_text(dtype, seed):
     """In bfloat16 and with an even seed this is the C kernel; otherwise PyTorch's."""
-    query, cache, layout, scale, window = kernel_cases.attention(seed, dtype, 64, "cpu")
-    output = query.new_empty(query.shape)
-    tree_attention(query, cache, layout, scale, window, output)
+    query, cache, layout, scoring = kernel_cases.attention(seed, dtype, 64, "cpu")
+    output, (scale, window, *_) = query.new_empty(query.shape), scoring
+    tree_attention(query, cache, layout, scoring, output)
     owners = layout.group_owners.repeat_interleave(layout.group_starts.diff())
     for row, blocks in enumerate(layout.block_table[owners]):
         shared = slots_of(blocks, cache.shape[2], 0, layout.shared_len[row])
         slots = torch.cat((shared, layout.own_slots[row, : layout.own_len[row]]))
         expected = by_definition(query[row], cache, slots[-(window or 0) :], scale)
         assert_close(output[row], expected)
+
+
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_gives_what_its_rounded_numbers_do(kind):
+    torch.manual_seed(0)
+    fp8, slots = Fp8(kind, *0.05 + torch.rand(3, 2)), torch.arange(40)
+    query, (key, value) = torch.randn(1, 6, 16), torch.randn(2, 40, 2, 16)
+    exact, cache = make_cache(2, 16, torch.float32), make_cache(2, 16, torch.uint8)
+    scaled = (key, fp8.key_scale[:, None]), (value, fp8.value_scale[:, None])
+    write_slots(exact, slots, *((x / by).to(kind).float() * by for x, by in scaled))
+    write_slots(cache, slots, *fp8.encode(key, value))
+    output = torch.empty_like(query)
+    attend(query, cache, slots, None, Scoring(0.2, fp8=fp8), output)
+    assert_close(output[0], by_definition(query[0], exact, slots, 0.2))
 
 
 @pytest.mark.skipif(not native.LANES, reason="needs AVX2")
@@ -80,25 +95,30 @@ def test_verifying_gives_the_very_bits_of_plain_decoding(size):
     lengths = torch.arange(126, 132)
     together, alone = torch.empty_like(query), torch.empty_like(query)
     mask = additive_mask(torch.arange(131) < lengths[:, None])
-    attend(query, cache, slots, mask, 0.2, together)
+    attend(query, cache, slots, mask, Scoring(0.2), together)
     for row, length in enumerate(lengths):
-        attend(query[row, None], cache, slots[:length], None, 0.2, alone[row, None])
+        attend(
+            query[row, None],
+            cache,
+            slots[:length],
+            None,
+            Scoring(0.2),
+            alone[row, None],
+        )
     assert torch.equal(together, alone)
 
 
 @pytest.mark.skipif(not native.LANES, reason="needs AVX2")
 @pytest.mark.parametrize("seed", range(0, 40, 2))
 def test_each_node_of_a_tree_has_those_bits_too(seed):
-    query, cache, layout, scale, _ = kernel_cases.attention(
-        seed, torch.bfloat16, 64, "cpu"
-    )
+    query, cache, layout, _ = kernel_cases.attention(seed, torch.bfloat16, 64, "cpu")
     together, alone = query.new_empty(2, *query.shape)
-    tree_attention(query, cache, layout, scale, None, together)
+    tree_attention(query, cache, layout, Scoring(0.125), together)
     owners = layout.group_owners.repeat_interleave(layout.group_starts.diff())
     for row, blocks in enumerate(layout.block_table[owners]):
         shared = slots_of(blocks, cache.shape[2], 0, layout.shared_len[row])
         slots = torch.cat((shared, layout.own_slots[row, : layout.own_len[row]]))
-        attend(query[row, None], cache, slots, None, scale, alone[row, None])
+        attend(query[row, None], cache, slots, None, Scoring(0.125), alone[row, None])
     assert torch.equal(together, alone)
 
 

@@ -17,6 +17,7 @@ from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
 from vllm_ssd_kernels.noised_topk import noised_topk_torch
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
 from vllm_ssd_kernels.paged import read_slots
+from vllm_ssd_kernels.scoring import Scoring
 from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention_torch
 from vllm_ssd_kernels.tree_attention_triton import (
     merge_own_kernel,
@@ -34,8 +35,21 @@ DEVICE = "cpu" if "TRITON_INTERPRET" in os.environ else "cuda"
 @pytest.mark.parametrize("seed", range(10))
 def test_tree_attention(seed, dtype):
     size = (128, 256)[seed // 2 % 2] // dtype.itemsize
-    args = cases.attention(seed, dtype, size, DEVICE)
-    ours, twins = (args[0].new_empty(args[0].shape) for _ in range(2))
+    assert_attention_agrees(cases.attention(seed, dtype, size, DEVICE), dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("extras", cases.EXTRAS)
+def test_tree_attention_on_todays_layers(extras, dtype):
+    seed = cases.EXTRAS.index(extras)
+    args = cases.attention(seed, dtype, (64, 256, 512)[seed % 3], DEVICE)
+    assert_attention_agrees(cases.with_extras(extras, *args), dtype)
+
+
+def assert_attention_agrees(args, dtype):
+    ours, twins = (args[0].new_empty(args[0].shape, dtype=dtype) for _ in range(2))
     tree_attention_triton(*args, ours)
     tree_attention_torch(*args, twins)
     tolerance = {torch.float16: 4e-3, torch.float32: 1e-4, torch.bfloat16: 3e-2}[dtype]
@@ -109,18 +123,22 @@ def test_the_number_of_rows_never_compiles_tree_attention_again(monkeypatch, kv_
     monkeypatch.setattr(type(merge_own_kernel), "run", note)
     cache, table = torch.zeros(1, kv_heads, 16, 256), torch.zeros(1, 2048)
     for rows in range(1, 600, 3):
-        query = torch.empty(rows, 8 * kv_heads, 128, device="meta")
+        query = torch.empty(
+            rows, 8 * kv_heads, 128, dtype=torch.bfloat16, device="meta"
+        )
         row, own = torch.zeros(rows), torch.zeros(rows, 16)
         layout = TreeLayout(row, row, table, row, row, own)
-        tree_attention_triton(query, cache, layout, 1.0, None, query)
+        tree_attention_triton(query, cache, layout, Scoring(1.0), query)
     assert len(launches) == 2
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90():
+def test_every_kernel_compiles_for_sm_80_sm_90_and_sm_100():
     tests = Path(__file__).parents[1]
     env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.compile_ahead"]
     built = subprocess.check_output(command, cwd=tests, env=env, text=True).splitlines()
     kernels = "shared_context", "merge_own", "noised_topk", "coupled_accept"
-    kernels += "keep_paths", "merge_drafts"
-    assert {*built} == {f"{name}_kernel sm_{sm}" for name in kernels for sm in (80, 90)}
+    kernels += "keep_paths", "merge_drafts", "tree_conv", "tree_recurrence"
+    assert {*built} == {
+        f"{name}_kernel sm_{sm}" for name in kernels for sm in (80, 90, 100)
+    }

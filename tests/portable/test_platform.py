@@ -70,9 +70,7 @@ def test_async_scheduling_is_opt_in(tiny, asked, given):
     ("feature", "message"),
     [
         ({"alibi_slopes": [1.0]}, "ALiBi"),
-        ({"logits_soft_cap": 30.0}, "soft-capping"),
-        ({"sinks": torch.zeros(1)}, "sinks"),
-        ({"kv_sharing_target_layer_name": "layer"}, "KV sharing"),
+        ({"chunk_lookback": 1}, "chunk_lookback"),
     ],
 )
 def test_layer_features_that_are_not_implemented_are_refused(feature, message):
@@ -84,7 +82,7 @@ def test_layer_features_that_are_not_implemented_are_refused(feature, message):
 
 @pytest.mark.parametrize(
     "feature",
-    [{"use_mla": True}, {"kv_cache_dtype": "fp8"}, {"attn_type": "encoder_only"}],
+    [{"use_mla": True}, {"kv_cache_dtype": "nvfp4"}, {"attn_type": "encoder_only"}],
 )
 def test_backend_features_that_are_not_implemented_are_refused(feature):
     from vllm.platforms import current_platform
@@ -94,6 +92,19 @@ def test_backend_features_that_are_not_implemented_are_refused(feature):
     assert current_platform.get_attn_backend_cls(None, config)
     with pytest.raises(ValueError, match="portable CPU platform cannot run"):
         current_platform.get_attn_backend_cls(None, config._replace(**feature))
+
+
+@pytest.mark.parametrize(("is_whole", "last_seen"), [(True, 3), (False, 1)])
+def test_an_images_tokens_see_each_other_in_layers_that_allow_it(is_whole, last_seen):
+    from vllm_ssd.portable.attention import PortableMetadata
+
+    batch = SimpleNamespace(causal=True, mm_req_doc_ranges={0: [(1, 3)]})
+    batch.query_start_loc, batch.seq_lens = torch.tensor([0, 6]), torch.tensor([6])
+    batch.block_table_tensor = torch.tensor([[1]])
+    (read,) = PortableMetadata(batch, 16, None, None).reads(4, is_whole)
+    seen = [row.nonzero()[:, 0].tolist() for row in read.mask == 0]
+    assert seen[:2] == [[0], list(range(last_seen + 1))]
+    assert seen[4:] == [[1, 2, 3, 4], [2, 3, 4, 5]]
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (1, 3, 32), (9, 32)])

@@ -7,8 +7,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
+from vllm_ssd_kernels.delta_net import DeltaNet, StateLayout
 from vllm_ssd_kernels.keep_paths import Caches
 from vllm_ssd_kernels.merge_drafts import CELLS, Merged, Offers, Slots
+from vllm_ssd_kernels.scoring import Fp8, Scoring
 from vllm_ssd_kernels.tree_attention import TreeLayout
 
 
@@ -52,7 +54,58 @@ def attention(seed, dtype, size, device):
         :, 1:
     ]
     cache = cache.contiguous() if seed % 2 else cache
-    return query, cache, layout, size**-0.5, rng.choice([None, None, 3, 70])
+    return query, cache, layout, Scoring(size**-0.5, rng.choice([None, None, 3, 70]))
+
+
+EXTRAS = "sinks", "cap", "e4m3", "e5m2", "e4m3 query", "sinks cap e4m3"
+
+
+def with_extras(extras, query, cache, layout, scoring):
+    """Those arguments for a layer that has these of `EXTRAS`."""
+    heads, kv_heads = query.shape[1], cache.shape[1]
+    if "sinks" in extras:
+        scoring = scoring._replace(sinks=2 + torch.randn(heads).to(query))
+    if "cap" in extras:
+        scoring = scoring._replace(cap=1.5)
+    if "m" in extras:
+        dtype = torch.float8_e5m2 if "e5m2" in extras else torch.float8_e4m3fn
+        scales = (0.5 + torch.rand(3, kv_heads)).to(query.device)
+        scoring = scoring._replace(
+            fp8=Fp8(dtype, scales[0, :1].expand(kv_heads), *scales[1:])
+        )
+        cache = cache.to(dtype).view(torch.uint8)
+        query = query.to(dtype) if "query" in extras else query
+    return query, cache, layout, scoring
+
+
+def delta_net(seed, dtype, device):
+    """Arguments of `tree_delta_net`, less the output. The last request is padding."""
+    rng = seeded(seed)
+    taps, width, key_heads = (4, 2)[seed % 2], rng.choice([6, 8]), rng.choice([1, 2])
+    counts = [width, 1, rng.randint(2, width), 0]
+    parents = [
+        rng.randint(max(0, row - 3), max(0, row - 1 - (row == n - 1)))
+        for n in counts
+        for row in range(n)
+    ]
+    rows, channels, blocks = len(parents), 2 * key_heads * 24 + 4 * 40, 4 * width + 1
+    slots = (1 + torch.randperm(blocks - 1)).view(4, width).int()
+    slots[-1] = 0
+    starts = torch.tensor([0, *accumulate(counts)]).int()
+    accepted = torch.randint(1, width + 1, (4,)).int()
+    layout = StateLayout(starts, torch.tensor(parents), slots, accepted)
+    net = DeltaNet(
+        (torch.randn(channels, taps) / 2).to(dtype),
+        torch.randn(4) - 1,
+        torch.randn(4).to(dtype),
+        rng.choice([1.0, 2.0]),
+        torch.randn(blocks, taps - 2 + width, channels).to(dtype),
+        torch.randn(blocks, 4, 40, 24),
+    )
+    # They are slices of the wider tensors that a fused projection gives.
+    wide = torch.randn(rows, channels + 8).to(device, dtype)
+    inputs = wide.split([channels, 4, 4], dim=1)
+    return *inputs, *tree_map_only(torch.Tensor, lambda x: x.to(device), (net, layout))
 
 
 def topk(seed, dtype, device):

@@ -32,6 +32,14 @@ def register():
     if os.environ.get(SWITCH) == "1":
         _slow_the_target()
         _tell_the_rule()
+        _make_tree_kernels_free()
+
+
+def _make_tree_kernels_free():
+    from vllm_ssd.verify import cost
+
+    cost.real_timings = getattr(cost, "real_timings", cost.timings)
+    cost.timings = lambda *args: [cost.Timing(1, STEP_SECONDS, STEP_SECONDS)]
 
 
 def _slow_the_target():

@@ -6,11 +6,37 @@ A real drafter puts the truth on its main line far more often than in a side bra
 import random
 
 import numpy as np
+import pytest
 
+from support.engines import tokens_of
 from vllm_ssd.tree.drafts import Drafts, Row
 from vllm_ssd.tree.matches import Found
 
 _VOCAB = 49152
+
+
+def compare(engine, plain, prompts, params, tolerance=1e-3, **kwargs):
+    """The engine gets plain's answers through side branches. Gives its outputs."""
+    theirs = plain.generate(prompts, params, **kwargs)
+    read = [{"prompt_token_ids": one.prompt_token_ids} for one in theirs]
+    hide_in_trees(engine, read, tokens_of(theirs))
+    with engine.counting() as grown:
+        ours = engine.generate(prompts, params, **kwargs)
+    assert_same(ours, theirs, tolerance)
+    assert grown["accepted_tokens"] > sum(map(len, tokens_of(ours))) / 5
+    return ours
+
+
+def assert_same(ours, plains, tolerance=1e-3):
+    assert tokens_of(ours) == tokens_of(plains), "The tokens are not plain's."
+    for a, b in zip(ours, plains, strict=True):
+        pairs = a.outputs[0].logprobs or [], b.outputs[0].logprobs or []
+        for row, other in zip(*pairs, strict=True):
+            found, expected = (
+                {t: v.logprob for t, v in x.items()} for x in (row, other)
+            )
+            is_close = found == pytest.approx(expected, abs=tolerance)
+            assert is_close, f"The logprobs {found} are not plain's {expected}."
 
 
 def hide_in_trees(engine, prompts, outputs):

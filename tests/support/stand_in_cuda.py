@@ -74,6 +74,20 @@ def serve(command, gpus, used=None, capability=(9, 0), env=None):
     return started
 
 
+def reason_for_chains(argv, capability):
+    """What `doctor` would give."""
+
+    def reason():
+        from vllm_ssd.compat.attention import expected_obstacle
+        from vllm_ssd.config import chains
+
+        config = _unpickle(_front_end(argv)[0])
+        return chains.reason(config) or expected_obstacle(config)
+
+    vars(_machine).update(gpus=1, used={}, capability=capability)
+    return _in_a_process(dict(os.environ), reason)
+
+
 def on_gpus(gpus, function, *args):
     _machine.gpus = gpus
     return _in_a_process(dict(os.environ), function, *args)

@@ -87,8 +87,8 @@ class _Doctor:
         yield from {"vLLM": self._version, "plugin": self._plugin}.items()
         yield from {"platform": self._platform, "internals": self._internals}.items()
         if self._args.model or self._args.config:
-            yield from {"pair": self._pair, "placement": self._place}.items()
-            yield "memory", self._memory
+            yield from {"pair": self._pair, "shape": self._shape}.items()
+            yield from {"placement": self._place, "memory": self._memory}.items()
 
     def _version(self) -> Finding:
         versions.refuse_an_older_vllm()
@@ -136,7 +136,7 @@ class _Doctor:
 
         # Each module checks what it relies on as it is imported.
         modules = ["compat.bare_model", "portable.pytorch", "compat.server"]
-        modules += ["compat.host", "compat.worker"]
+        modules += ["compat.host", "compat.worker", "compat.delta_net"]
         modules += ["worker.config", "worker.scheduler", "worker.model", "worker.head"]
         if current_platform.is_cpu():
             modules += ["portable.worker", "portable.attention"]
@@ -187,6 +187,22 @@ class _Doctor:
                 "Choose one of about a tenth of its size, or less."
             )
         return _OK, "The tokenizers agree, and the draft can be branched."
+
+    def _shape(self) -> Finding:
+        from vllm_ssd.compat.attention import expected_obstacle
+        from vllm_ssd.config import chains
+
+        config = self._config
+        if not chains.wants_trees(config):
+            return _OK, "The target verifies chains, as its options ask."
+        is_forced = config.speculative_config.ssd_options.shape == "tree"
+        if reason := chains.reason(config) or expected_obstacle(config):
+            if is_forced:
+                raise chains.refusal(reason)
+            return _OK, f"The target verifies chains: SSD has no trees with {reason}."
+        if is_forced:
+            return _OK, "The target verifies trees."
+        return _OK, "The target verifies trees, unless start-up finds them slower."
 
     def _place(self) -> Finding:
         import torch

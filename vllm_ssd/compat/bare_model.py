@@ -27,7 +27,7 @@ require(parallel_state, "_groups")
 require(ModelConfig, "original_max_model_len")
 require(UniProcExecutor, "_distributed_args")
 require(GPUModelRunner, "model", "input_buffers", "attn_groups", "kv_caches")
-require(GPUModelRunner, "kv_cache_config", "kernel_block_sizes")
+require(GPUModelRunner, "kv_cache_config", "kernel_block_sizes", "model_state")
 
 
 class BareModel:
@@ -87,6 +87,9 @@ class BareModel:
     ) -> Tensor:
         """[tokens, hidden]"""
         is_padding = self._runner.input_buffers.is_padding[: len(tokens)]
+        if rope := getattr(self._runner.model_state, "rope_state", None):
+            # In text, all of M-RoPE's positions are the same.
+            positions = rope.get_positions(len(tokens)).copy_(positions)
         with set_forward_context(
             metadata,
             self._config,

@@ -14,12 +14,14 @@ with vllm_imports():
     )
 
 require_in_source(utils, "layer.cpu_linear(x, weight, bias)")
-require(utils, "check_cpu_sgl_kernel")
+require(utils, "check_cpu_sgl_kernel", "cpu_ops")
 
 
 def avoid_compiled_products() -> None:
-    """With AMX, vLLM gives small layers a kernel that only its CPU build has."""
+    """On some CPUs, vLLM gives small layers and convolutions kernels that only its CPU
+    build has."""
     utils.check_cpu_sgl_kernel = lambda *shape_and_type: False
+    utils.cpu_ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
 
 
 def has_cpu_product(layer: Any) -> bool:

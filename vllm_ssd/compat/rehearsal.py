@@ -1,5 +1,7 @@
 """Runs one made-up request through a worker before it serves, like vLLM's warm-up."""
 
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,21 +17,31 @@ with vllm_imports():
     from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
     from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
-require(GPUModelRunner, "execute_model_state", "req_states", "eplb")
+require(GPUModelRunner, "execute_model_state", "req_states", "eplb", "kv_block_zeroer")
 _NAME = "_ssd_rehearsal_"
+# A GPU waits this long before a timed step, about 0.15 s, while the host queues it.
+_WAIT_CYCLES = 300_000_000
+
+
+def fits(worker: Any, length: int) -> bool:
+    """Whether the KV cache holds a rehearsal of this many tokens."""
+    runner = worker.model_runner
+    return _blocks(runner, length)[-1][-1] < runner.kv_cache_config.num_blocks
 
 
 class Rehearsal:
     """Each step gives its rows' hidden states. The KV stays from one to the next."""
 
     def __init__(self, worker: Any, length: int, params: SamplingParams) -> None:
+        if not fits(worker, length):
+            raise ValueError(f"The KV cache has no room for {length} tokens.")
         self._worker, self._runner, self._params = worker, worker.model_runner, params
-        count, first = _warmup_block_counter(self._runner), 1  # 0 is the null block.
-        self._blocks = []
-        for group in self._runner.kv_cache_config.kv_cache_groups:
-            self._blocks.append(list(range(first, first + count(length, group))))
-            first += len(self._blocks[-1])
-        ensure_kv_cache_blocks(self._runner, first)
+        self._blocks = _blocks(self._runner, length)
+        end = self._blocks[-1][-1] + 1
+        ensure_kv_cache_blocks(self._runner, end)
+        # A block that held another kind of layer's numbers may now read as NaN.
+        if zeroer := self._runner.kv_block_zeroer:
+            zeroer.zero_block_ids(list(range(1, end)))
 
     @property
     def slot(self) -> int:
@@ -37,6 +49,31 @@ class Rehearsal:
 
     def prefill(self, tokens: list[int], cached: int = 0) -> Tensor:
         """The request begins again with this prompt, whose first tokens have KV."""
+        if cached and self._runner.model_config.is_hybrid:  # Its state has moved on.
+            return self.prefill(tokens)[cached:]
+        return self._run(self._prompt(tokens, cached), len(tokens) - cached)
+
+    def decode(self, cached: int, draft: list[int]) -> Tensor:
+        return self._run(self._draft(cached, draft), 1 + len(draft))
+
+    def seconds_to_decode(self, context: int, size: int) -> float:
+        """The device's time for the pass over a chain. The context's KV is whatever
+        its blocks hold."""
+        self._run(self._prompt([0] * context, context - 1), 1)
+        step = _sized(self._draft(context, [0] * size), 1 + size)
+        with self._runner.eplb.suppress():
+            seconds = _device_seconds(
+                lambda: self._worker.execute_model(step), self._runner.device
+            )
+            self._worker.sample_tokens(None)
+        return seconds
+
+    def finish(self) -> None:
+        step = SchedulerOutput.make_empty()
+        step.finished_req_ids = {_NAME}
+        self._worker.execute_model(step)
+
+    def _prompt(self, tokens: list[int], cached: int) -> SchedulerOutput:
         self.finish()
         request = Request(_NAME, tokens, self._params, None)
         request.num_computed_tokens = cached
@@ -46,9 +83,9 @@ class Rehearsal:
                 request, tuple(self._blocks), prefill_token_ids=tokens
             )
         ]
-        return self._run(step, len(tokens) - cached)
+        return step
 
-    def decode(self, cached: int, draft: list[int]) -> Tensor:
+    def _draft(self, cached: int, draft: list[int]) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()
         step.scheduled_cached_reqs = running = CachedRequestData.make_empty()
         running.req_ids, running.new_block_ids = [_NAME], [None]
@@ -57,21 +94,43 @@ class Rehearsal:
             step.scheduled_spec_decode_tokens = {_NAME: draft}
             drafts = self._runner.req_states.draft_tokens
             drafts[self.slot, : len(draft)] = drafts.new_tensor(draft)
-        return self._run(step, 1 + len(draft))
-
-    def finish(self) -> None:
-        step = SchedulerOutput.make_empty()
-        step.finished_req_ids = {_NAME}
-        self._worker.execute_model(step)
+        return step
 
     def _run(self, step: SchedulerOutput, rows: int) -> Tensor:
-        step.num_scheduled_tokens = {_NAME: rows}
-        step.total_num_scheduled_tokens, step.num_spec_tokens_to_schedule = rows, 0
-        with (
-            self._runner.eplb.suppress()
-        ):  # Or experts would be balanced for this load.
-            self._worker.execute_model(step)
+        # Otherwise experts would be balanced for this load.
+        with self._runner.eplb.suppress():
+            self._worker.execute_model(_sized(step, rows))
             hidden = self._runner.execute_model_state.hidden_states[:rows]
             hidden = hidden.to(torch.float32, copy=True)
             self._worker.sample_tokens(None)
         return hidden.cpu()
+
+
+def _blocks(runner: Any, length: int) -> list[list[int]]:
+    """For each KV group. Block 0 is the null block."""
+    count, first, blocks = _warmup_block_counter(runner), 1, []
+    for group in runner.kv_cache_config.kv_cache_groups:
+        blocks.append(list(range(first, first + count(length, group))))
+        first += len(blocks[-1])
+    return blocks
+
+
+def _sized(step: SchedulerOutput, rows: int) -> SchedulerOutput:
+    step.num_scheduled_tokens = {_NAME: rows}
+    step.total_num_scheduled_tokens, step.num_spec_tokens_to_schedule = rows, 0
+    return step
+
+
+def _device_seconds(function: Callable[[], Any], device: torch.device) -> float:
+    """On a GPU this leaves out the launches, as a CUDA graph later will."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        function()
+        return time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_WAIT_CYCLES)
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

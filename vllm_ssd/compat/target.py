@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_ssd.compat.check import require, vllm_imports, wrap
 from vllm_ssd.compat.paths import follows_paths
@@ -13,12 +14,13 @@ from vllm_ssd.compat.runner import GPUModelRunner, InputBatch
 with vllm_imports():
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 require(GPUModelRunner, "model_state", "kv_cache_config", "rejection_sampler")
 require(GPUModelRunner, "cudagraph_manager", "capture_model", "max_num_tokens")
 require(GPUModelRunner, "sampler")
 require(CudaGraphManager, "graphs", "release_graphs", "cudagraph_mode")
-require(DefaultModelState, "prepare_attn", "rope_state")
+require(DefaultModelState, "prepare_attn", "postprocess_state")
 require(
     InputBatch,
     *("num_reqs_after_padding", "num_tokens_after_padding", "num_draft_tokens"),
@@ -39,15 +41,30 @@ class Target:
         self.verifier, self.max_tokens = runner.rejection_sampler, runner.max_num_tokens
         layers = runner.vllm_config.compilation_config.static_forward_context
         of_a_head = getattr(runner.speculator, "draft_attn_layer_names", ())
-        self.groups: list[dict[str, Any]] = [
-            {name: layers[name] for name in group.layer_names if name not in of_a_head}
-            for group in runner.kv_cache_config.kv_cache_groups
-        ]
+        # Layers by name: those of attention for each KV group, and the recurrent ones
+        # for each group that has any.
+        self.groups: list[dict[str, Any]] = []
+        self.recurrent: list[dict[str, Any]] = []
+        self.state_block_size = 0
+        for group in runner.kv_cache_config.kv_cache_groups:
+            own = {n: layers[n] for n in group.layer_names if n not in of_a_head}
+            specs = group.kv_cache_specs.values()
+            if own and any(isinstance(spec, MambaSpec) for spec in specs):
+                self.recurrent.append(own)
+                self.state_block_size, own = group.block_size, {}
+            self.groups.append(own)
 
     @property
-    def has_plain_positions(self) -> bool:
+    def state_bytes(self) -> int:
+        """Those of one request's recurrent state, on this rank."""
+        layers = (layer for group in self.recurrent for layer in group.values())
+        return sum(cache[0].nbytes for layer in layers for cache in layer.kv_cache)
+
+    @property
+    def has_known_state(self) -> bool:
+        """These two derive M-RoPE's positions from the batch's, after our hook."""
         state = self._runner.model_state
-        return type(state) is DefaultModelState and state.rope_state is None
+        return type(state) in (DefaultModelState, MambaHybridModelState)
 
     @property
     def chain_processors(self) -> list[str]:
@@ -99,3 +116,16 @@ class Target:
             metadata = vllms(*given, *args, for_capture=for_capture, **kwargs)
             is_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
             return hook(input_batch, metadata, block_tables, slot_mappings, is_graph)
+
+    def hook_commit(self, hook: Callable[[], None] | None) -> None:
+        """It runs once a step's tokens are committed, and before vLLM saves recurrent
+        states for the prefix cache."""
+        state = self._runner.model_state
+        vars(state).pop("postprocess_state", None)
+        if not hook:
+            return
+
+        @wrap(state)
+        def postprocess_state(vllms: Any, *args: Any, **kwargs: Any) -> None:
+            hook()
+            vllms(*args, **kwargs)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.ssd")
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}  # Transformers' names.
+_DELTA_NETS = "qwen3_next", "qwen3_5"  # How their `model_type` begins.
 SHAPES = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -177,6 +178,11 @@ def is_recurrent(model: "ModelConfig") -> bool:
     return model.is_hybrid or model.has_inner_state or has_such_layers
 
 
+def is_delta_net(model: "ModelConfig") -> bool:
+    """A config does not name its recurrent layers, so only known models are trusted."""
+    return model.hf_text_config.model_type.startswith(_DELTA_NETS)
+
+
 def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
     draft = spec.draft_model_config
     if is_recurrent(draft):
@@ -184,6 +190,6 @@ def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
             "its recurrent state cannot be branched. Choose a model with attention "
             "layers only"
         )
-    if draft.is_encoder_decoder or draft.is_multimodal_model:
-        return "the drafter is given token ids only. Choose a text-only decoder"
+    if draft.is_encoder_decoder:
+        return "the drafter is given token ids only. Choose a decoder"
     return None

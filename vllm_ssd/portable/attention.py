@@ -15,13 +15,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from vllm_ssd.compat.attention import FP8_TYPES, scoring_of, write_cache
 from vllm_ssd.compat.check import overrides
-from vllm_ssd_kernels.paged import (
-    additive_mask,
-    attend,
-    slots_of,
-    write_slots,
-)
+from vllm_ssd_kernels.paged import additive_mask, attend, slots_of
 
 
 def refuse(reasons: list[str]) -> None:
@@ -35,7 +31,7 @@ def refuse(reasons: list[str]) -> None:
 @overrides(AttentionBackend)
 class PortableBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", *FP8_TYPES]
 
     @staticmethod
     def get_name() -> str:
@@ -61,6 +57,14 @@ class PortableBackend(AttentionBackend):
     def supports_non_causal(cls) -> bool:
         return True  # DFlash's queries see their whole block.
 
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
 
 class _Read(NamedTuple):
     """What one request's queries attend to."""
@@ -78,10 +82,11 @@ class PortableMetadata:
     block_size: int
     written: Tensor | None  # The tokens that have a slot, if there is padding.
     slots: Tensor  # Theirs.
-    _reads: dict[int | None, list[_Read]] = field(default_factory=dict)
+    _reads: dict[tuple, list[_Read]] = field(default_factory=dict)
 
-    def reads(self, window: int | None) -> list[_Read]:
-        if window not in self._reads:
+    def reads(self, window: int | None, sees_images_whole: bool) -> list[_Read]:
+        if (kind := (window, sees_images_whole)) not in self._reads:
+            images = (sees_images_whole and self.batch.mm_req_doc_ranges) or {}
             bounds = pairwise(self.batch.query_start_loc.tolist())
             requests = zip(
                 bounds,
@@ -89,12 +94,12 @@ class PortableMetadata:
                 self.batch.block_table_tensor,
                 strict=False,
             )
-            self._reads[window] = [
-                self._read(start, end, length, blocks, window)
-                for (start, end), length, blocks in requests
+            self._reads[kind] = [
+                self._read(start, end, length, blocks, window, images.get(index, []))
+                for index, ((start, end), length, blocks) in enumerate(requests)
                 if end > start
             ]
-        return self._reads[window]
+        return self._reads[kind]
 
     def _read(
         self,
@@ -103,6 +108,7 @@ class PortableMetadata:
         length: int,
         blocks: Tensor,
         window: int | None,
+        images: list[tuple[int, int]],  # Each one's first and last position.
     ) -> _Read:
         # Stock drafting pads a request past the context limit, where `length` stops.
         first_query = max(0, length - (end - start))
@@ -111,10 +117,14 @@ class PortableMetadata:
         if end - start == 1:
             return _Read(slice(start, end), slots, None)
         queries = torch.arange(first_query, first_query + end - start)
-        behind = queries[:, None] - torch.arange(first_key, length)
-        visible = (behind >= 0) | (not self.batch.causal)
+        queries, keys = queries[:, None], torch.arange(first_key, length)
+        visible = keys <= queries
+        if not self.batch.causal:
+            visible = keys - queries < (window or length)
+        for first, last in images:
+            visible |= (queries >= first) & (keys <= last)
         if window:
-            visible &= behind.abs() < window
+            visible &= queries - keys < window
         return _Read(slice(start, end), slots, additive_mask(visible))
 
 
@@ -156,12 +166,8 @@ class PortableAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **extra: Any,
     ) -> None:
-        features = {
-            "ALiBi": alibi_slopes,
-            "logit soft-capping": logits_soft_cap or None,
-            "KV sharing between layers": kv_sharing_target_layer_name,
-            **extra,
-        }
+        self.logits_soft_cap, self.sinks = logits_soft_cap, extra.pop("sinks", None)
+        features = {"ALiBi": alibi_slopes, **extra}
         refuse([f"{k} not supported" for k, v in features.items() if v is not None])
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale = head_size, float(scale)
@@ -169,7 +175,7 @@ class PortableAttention(AttentionImpl):
 
     def do_kv_cache_update(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
@@ -177,11 +183,11 @@ class PortableAttention(AttentionImpl):
     ) -> None:
         """DFlash writes its context's KV through this. `forward` writes its own."""
         kept = slot_mapping >= 0
-        write_slots(kv_cache, slot_mapping[kept], key[kept], value[kept])
+        write_cache(layer, kv_cache, slot_mapping[kept], key[kept], value[kept])
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         query: Tensor,  # [tokens, heads, head_size]
         key: Tensor,  # [tokens, kv_heads, head_size]
         value: Tensor,  # [tokens, kv_heads, head_size]
@@ -193,9 +199,12 @@ class PortableAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # The profile run. Left empty, it would spread NaN.
             return output.zero_()
-        if (written := attn_metadata.written) is not None:
-            key, value = key[written], value[written]
-        write_slots(kv_cache, attn_metadata.slots, key, value)
-        for rows, slots, mask in attn_metadata.reads(self.sliding_window):
-            attend(query[rows], kv_cache, slots, mask, self.scale, output[rows])
+        if not layer.kv_sharing_target_layer_name:
+            if (written := attn_metadata.written) is not None:
+                key, value = key[written], value[written]
+            write_cache(layer, kv_cache, attn_metadata.slots, key, value)
+        scoring = scoring_of(layer)
+        reads = attn_metadata.reads(self.sliding_window, layer.use_mm_prefix)
+        for rows, slots, mask in reads:
+            attend(query[rows], kv_cache, slots, mask, scoring, output[rows])
         return output

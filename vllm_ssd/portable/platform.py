@@ -80,7 +80,9 @@ class PortablePlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Any block size will do, so vLLM's default stays."""
+        """Any block size will do, unless a block must also hold a recurrent state."""
+        if vllm_config.model_config.is_hybrid:
+            super().update_block_size_for_backend(vllm_config)
 
     @classmethod
     def get_attn_backend_cls(

@@ -47,6 +47,10 @@ class PortableWorker(UncompiledCPUWorker):
         super().load_model(**kwargs)
         torch.set_num_threads(threads)  # vLLM leaves one, as suits a GPU's host.
         self.pack_weights()
+        if self.model_config.is_hybrid:  # Its layers are slow to import.
+            from vllm_ssd.portable.delta_net import use_pytorch
+
+            use_pytorch(self.get_model())
 
     def pack_weights(self) -> None:
         pack_models(*self.models())

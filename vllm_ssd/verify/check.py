@@ -12,7 +12,6 @@ from vllm_ssd.compat.runner import get_tp_group, gpu_sync_allowed
 from vllm_ssd.verify.shapes import shapes_of
 from vllm_ssd.verify.trees import Trees
 
-SHORTEST_CONTEXT = 8
 # After either, a tree crosses the end of a block of 16. The short one lets a wrong mask
 # show, and the long one fills more than one of a kernel's blocks of keys.
 _PROMPTS = 13, 77
@@ -63,7 +62,8 @@ def _try_a_tree(
     worker: Any, trees: Trees, max_tokens: int, length: int, text: int
 ) -> _Trial:
     """The tree is two branches whose rows alternate. The target is made to follow the
-    second, so the step after it shows whether that branch's KV was kept."""
+    second, so the step after it shows whether that branch's KV and recurrent
+    state were kept."""
     model = worker.vllm_config.model_config
     room, width = min(model.max_model_len, max_tokens), trees.shapes.shape[1] - 1
     size = min(width, room - 4)

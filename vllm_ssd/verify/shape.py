@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from vllm import SamplingParams, envs
+from vllm import SamplingParams
 from vllm.config import VllmConfig
 
-from vllm_ssd.compat import versions
 from vllm_ssd.compat.attention import allow_custom_attention
 from vllm_ssd.compat.runner import RequestState
 from vllm_ssd.compat.target import Target
-from vllm_ssd.verify.check import SHORTEST_CONTEXT, disagreement
-from vllm_ssd.verify.shapes import MAX_TREE_WIDTH
+from vllm_ssd.config import chains
+from vllm_ssd.verify import cost
+from vllm_ssd.verify.check import disagreement
 from vllm_ssd.verify.trees import Trees
-from vllm_ssd_kernels.tree_attention import has_kernel
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -24,23 +23,24 @@ logger = logging.getLogger("vllm.ssd")
 class Shape:
     def __init__(self, config: VllmConfig) -> None:
         self.trees: Trees | None = None
-        options = config.speculative_config.ssd_options
         method = config.speculative_config.speculator_config
         self._is_heard = method.knows_the_drafts(config)
-        self._is_forced = options.shape == "tree"
-        self._is_wanted = options.shape != "chain" and config.num_speculative_tokens > 1
-        self._refuse(options.needs_chains or _engines_reason(config))
+        self._is_forced = config.speculative_config.ssd_options.shape == "tree"
+        self._is_wanted = chains.wants_trees(config)
+        self._refuse(chains.reason(config))
 
     @contextmanager
     def checked(self, worker: Any, states: RequestState) -> Iterator[None]:
-        """Around the warm-up: a tree is tried before any CUDA graph holds our
-        attention, and again through the graphs."""
+        """Around the warm-up: a tree is tried and timed before any CUDA graph holds our
+        kernels, and tried again through the graphs."""
         if self._is_wanted:
             target = Target(worker)
-            self._refuse(_models_reason(target, states))
+            self._refuse(_loaded_models_reason(target))
         if self._is_wanted:
-            self._use(target, Trees(target.groups, states))
+            self._use(target, Trees(target, states))
             self._check(worker, target)
+        if self.trees and not self._is_forced:
+            self._time(worker, target)
         yield
         if self.trees and target.has_graphs:
             self._check(worker, target)
@@ -54,7 +54,7 @@ class Shape:
             # Only a scheduler that is told a tree's shape can mask it for a grammar.
             "structured outputs": params.structured_outputs and not self._is_heard,
         }
-        if reason := _first(features):
+        if reason := chains.first(features):
             _say_once(reason)
         return not reason
 
@@ -64,17 +64,29 @@ class Shape:
             logger.warning("SSD verifies chains, since %s. Please report this.", fault)
             self._use(target, None)
 
+    def _time(self, worker: Any, target: Target) -> None:
+        trees = self.trees
+
+        def use_ours(is_ours: bool) -> None:
+            self._use(target, trees if is_ours else None)
+
+        timings = cost.timings(worker, target.max_tokens, use_ours)
+        use_ours(all(timing.pays for timing in timings))
+        logger.info(
+            "SSD verifies %s. A step on its tree kernels, against vLLM's, takes %s.",
+            "trees" if self.trees else "chains, since trees would be slower",
+            ", and ".join(map(str, timings)),
+        )
+
     def _use(self, target: Target, trees: Trees | None) -> None:
         self.trees = target.verifier.trees = trees
         target.hook_attention(trees.prepare if trees else None)
+        target.hook_commit(trees.keep_accepted if trees else None)
 
     def _refuse(self, reason: str | None) -> None:
         if reason and self._is_wanted:
             if self._is_forced:
-                raise ValueError(
-                    f"speculator_options['shape'] cannot be 'tree' with {reason}. "
-                    "Use 'auto' or 'chain'."
-                )
+                raise chains.refusal(reason)
             logger.info("SSD verifies chains: it has no trees with %s.", reason)
             self._is_wanted = False
 
@@ -84,52 +96,18 @@ def _say_once(feature: str) -> None:
     logger.info("SSD verifies chains for requests with %s.", feature)
 
 
-def _engines_reason(config: VllmConfig) -> str | None:
-    parallel, model = config.parallel_config, config.model_config
-    spec, passes = config.speculative_config, config.compilation_config.pass_config
-    context_ranks = parallel.decode_context_parallel_size
-    context_ranks *= parallel.prefill_context_parallel_size
-    return _first(
-        {
-            f"a vLLM newer than {versions.NEWEST}": versions.is_newer(),
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-            "context parallelism": context_ranks > 1,
-            "replicas that share experts": parallel.data_parallel_size > 1
-            and model.is_moe,
-            "micro-batches": parallel.use_ubatching,
-            "a KV connector": config.kv_transfer_config
-            and config.kv_transfer_config.kv_connector,
-            "adaptive verification": spec.enable_adaptive_verification,
-            "returned experts or hidden states": config.aux_output_config.enabled,
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-            "elastic expert parallelism": parallel.enable_elastic_ep,
-            "attention that is not causal": model.is_mm_prefix_lm,
-            "a window that keeps the prompt": model.rswa_window,
-            "attention fused with quantisation": passes.fuse_attn_quant,
-            f"num_speculative_tokens above {MAX_TREE_WIDTH}": (
-                config.num_speculative_tokens > MAX_TREE_WIDTH
-            ),
-        }
-    )
-
-
-def _models_reason(target: Target, states: RequestState) -> str | None:
-    device = states.draft_tokens.device
-    layers = [layer for group in target.groups for layer in group.values()]
-    if min(states.max_model_len, target.max_tokens) < SHORTEST_CONTEXT:
-        return f"a max_model_len or max_num_batched_tokens below {SHORTEST_CONTEXT}"
-    if not target.has_plain_positions:
+def _loaded_models_reason(target: Target) -> str | None:
+    if not target.has_known_state:
         return "a model that has positions or states of its own"
     if names := target.chain_processors:
         return f"custom logits processors ({', '.join(names)})"
     if target.graphs_hold_prompts:
         return "cudagraph_mode FULL"
-    if not allow_custom_attention(
-        layers, lambda layer: has_kernel(device, layer.dtype, layer.head_size)
-    ):
-        return "this model's layers, attention backend or KV cache type"
-    return None
+    if recurrent := [one for group in target.recurrent for one in group.values()]:
+        from vllm_ssd.compat.delta_net import has_windows_by_token, is_plain_delta_net
 
-
-def _first(reasons: dict[str, Any]) -> str | None:
-    return next((reason for reason, holds in reasons.items() if holds), None)
+        if not (all(map(is_plain_delta_net, recurrent)) and has_windows_by_token()):
+            return "this model's recurrent layers, or their cache's layout"
+    return allow_custom_attention(
+        [layer for group in target.groups for layer in group.values()]
+    )

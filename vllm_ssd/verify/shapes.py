@@ -4,7 +4,6 @@ import numpy as np
 
 from vllm_ssd.tree.compiled import compiled
 
-MAX_TREE_WIDTH = 63  # Tree attention holds all of a row's ancestors in registers.
 # The columns. From `PATH` on come the rows from the root to the node itself, then 0.
 PARENT, DEPTH, PATH = range(3)
 

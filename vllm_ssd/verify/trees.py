@@ -2,7 +2,7 @@
 
 A draft's nodes travel as draft tokens, and have consecutive KV slots. For the pass,
 each gets the position of its depth and sees only its ancestors. Afterwards the accepted
-path's KV moves into the first of those slots.
+path's KV moves into the first of those slots. Recurrent layers are in `recurrence`.
 """
 
 from collections import defaultdict
@@ -14,12 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_ssd.compat.attention import CustomAttention, writes_cache_in_attention
+from vllm_ssd.compat.attention import (
+    CustomAttention,
+    scoring_of,
+    write_cache,
+    writes_cache_in_attention,
+)
 from vllm_ssd.compat.runner import InputBatch, RequestState, async_tensor_h2d
+from vllm_ssd.compat.target import Target
 from vllm_ssd.verify.shapes import DEPTH, PARENT, PATH, chain_parents, shapes_of
 from vllm_ssd_kernels.coupled_accept import coupled_accept
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
-from vllm_ssd_kernels.paged import write_slots
 from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout, tree_attention
 
 
@@ -35,11 +40,8 @@ class _Step(NamedTuple):
 
 
 class Trees:
-    def __init__(
-        self,
-        groups: Sequence[dict[str, Any]],  # The layers of each KV group, by name.
-        states: RequestState,
-    ) -> None:
+    def __init__(self, target: Target, states: RequestState) -> None:
+        groups = target.groups
         self._groups, self._states = groups, states
         self._layers = {name for group in groups for name in group}
         requests, width = states.draft_tokens.shape
@@ -47,6 +49,8 @@ class Trees:
         self._chain = torch.from_numpy(shapes_of(chain_parents(1, width))).to(device)
         self.shapes = self._chain.repeat(requests, 1, 1)  # By request slot.
         self._step: _Step | None = None
+        # [requests, K + 1]: the last step's accepted paths, if it had drafts.
+        self.accepted_paths: Tensor | None = None
 
         # A CUDA graph reads the layout from where it lay at the capture.
         rows = requests * (width + 1)
@@ -56,9 +60,19 @@ class Trees:
         self._kv_slots = self._runs.new_zeros(len(groups), rows)
         alike = defaultdict(list)
         for index, group in enumerate(groups):
-            for cache in (layer.kv_cache for layer in group.values()):
-                alike[index, cache.shape[1:], cache.stride()].append(cache)
+            for layer in group.values():
+                if not layer.kv_sharing_target_layer_name:  # Or it would move twice.
+                    cache = layer.kv_cache
+                    kind = cache.dtype, cache.shape[1:], cache.stride()
+                    alike[index, kind].append(cache)
         self._caches = [(key[0], Caches(caches)) for key, caches in alike.items()]
+        self._recurrence = None
+        if target.recurrent:  # Its layers are slow to import.
+            from vllm_ssd.verify.recurrence import Recurrence
+
+            self._recurrence = Recurrence(
+                target.recurrent, target.max_tokens, target.state_block_size
+            )
 
     def reset(self, slot: int) -> None:
         """A new request has no draft yet, but vLLM may pad its prompt as if it had."""
@@ -66,7 +80,7 @@ class Trees:
 
     def release(self) -> None:
         """The runner may outlive a shutdown, and must not keep the KV cache alive."""
-        self._groups, self._caches = [], []
+        self._groups, self._caches, self._recurrence = [], [], None
 
     def prepare(
         self,
@@ -105,16 +119,19 @@ class Trees:
         self._step = _Step(batch, rows, owners, shapes, positions, written)
 
         runs = self._runs[0, : groups + 1], self._runs[1, :groups]
-        tree_rows = None if len(rows) >= batch.num_tokens else rows
-        ours = {}
+        mixed = None
+        if len(rows) < batch.num_tokens:
+            (drafted,) = np.repeat(counts > 1, counts).nonzero()
+            mixed = _Mixed(rows, async_tensor_h2d(drafted, device=self._device))
+        ours: dict[str, Any] = {}
+        if self._recurrence:
+            ours = self._recurrence.prepare(rows, shapes[:, PARENT], metadata)
         for index, group in enumerate(self._groups):
             layout = TreeLayout(
                 *runs, tables[index], shared_len, own_len, own_slots[index]
             )
             for name in group:
-                ours[name] = _Attention(
-                    layout, written[index], tree_rows, metadata[name]
-                )
+                ours[name] = _Attention(layout, written[index], mixed, metadata[name])
         return metadata | ours  # A head's layers keep vLLM's.
 
     def restore_positions(self) -> None:
@@ -130,25 +147,27 @@ class Trees:
         """[rows, K]: the rows after the root down to each of these, and then 0."""
         return self.shapes[slots, indices, PATH + 1 :]
 
-    def keep_accepted(self) -> Tensor | None:
-        """Moves the accepted paths' KV, and gives those paths, if there were drafts.
+    def keep_accepted(self) -> None:
+        """Moves the accepted paths' KV and states to where a chain would have them.
 
-        Each rank finds them from the committed tokens, since with batch-sharded
+        Each rank finds the paths from the committed tokens, since with batch-sharded
         sampling its verifier has seen only some of the requests.
         """
-        step, self._step = self._step, None
+        step, self._step, self.accepted_paths = self._step, None, None
         if not (step and step.batch.num_draft_tokens):
-            return None
+            return
         batch, history = step.batch, self._states.all_token_ids.gpu
         # A row's sample is the token at the position after the row's own.
         after = self._lengths[:, : len(step.rows)].sum(0)
         committed = history[step.owners, after.clamp(max=history.shape[1] - 1)]
         inputs, starts = batch.input_ids[step.rows], batch.cu_num_logits
         parents, width = step.shapes[:, PARENT], self.shapes.shape[1]
-        paths = coupled_accept(committed, inputs, parents, starts, width).paths
+        accepted = coupled_accept(committed, inputs, parents, starts, width)
+        self.accepted_paths = paths = accepted.paths
         for group, caches in self._caches:
             keep_paths(caches, step.kv_slots[group], starts, paths)
-        return paths
+        if self._recurrence:
+            self._recurrence.keep(accepted, step.positions[starts[:-1]])
 
 
 def _index_rows(
@@ -172,11 +191,18 @@ def _index_rows(
     return table, len(starts)
 
 
+class _Mixed(NamedTuple):
+    """Where the trees are, in a batch that also holds prompts."""
+
+    rows: Tensor  # The verified rows. A prompt's last is among them.
+    drafted: Tensor  # Which of those belong to a request with a draft.
+
+
 @dataclass
 class _Attention(CustomAttention):
     layout: TreeLayout
     kv_slots: Tensor  # [rows]
-    rows: Tensor | None  # The verified ones, if the batch has others.
+    mixed: _Mixed | None
     backend_metadata: Any  # The metadata that vLLM made.
 
     def attend(
@@ -188,15 +214,16 @@ class _Attention(CustomAttention):
         cache: Tensor,
         output: Tensor,
     ) -> None:
-        layout, rows, count = self.layout, self.rows, len(self.layout.own_len)
-        args = cache, layout, layer.impl.scale, layer.sliding_window
-        if rows is None:
+        count, args = len(self.layout.own_len), (cache, self.layout, scoring_of(layer))
+        if self.mixed is None:
             if writes_cache_in_attention(layer):
-                write_slots(cache, self.kv_slots, key[:count], value[:count])
+                write_cache(layer, cache, self.kv_slots, key[:count], value[:count])
             tree_attention(query[:count], *args, output[:count])
         else:  # The backend serves the prompts, and its other rows are replaced.
             inputs = layer, query, key, value, cache, self.backend_metadata
             layer.impl.forward(*inputs, output=output)
+            rows, drafted = self.mixed
             verified = torch.empty_like(output[:count])
             tree_attention(query[rows], *args, verified)
-            output[rows] = verified
+            # A prompt's row may see more than ours would, as within an image.
+            output[rows[drafted]] = verified[drafted]

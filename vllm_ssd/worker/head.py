@@ -131,7 +131,7 @@ class HeadSpeculator(Speculator):
     def _follow_accepted(self, batch: InputBatch, *hidden_states: Tensor) -> None:
         """The head is handed each accepted path as if that had been a chain."""
         trees = self._shape.trees
-        paths = trees.keep_accepted() if trees else None
+        paths = trees.accepted_paths if trees else None
         if paths is not None and self._depth:
             rows = batch.logits_indices
             order = rows + shifts_to_paths(batch.expanded_local_pos, paths)

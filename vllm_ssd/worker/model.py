@@ -93,8 +93,6 @@ class ModelSpeculator(Speculator):
             self.source.rest(batch)
             return last.repeat(1, self._width)
 
-        if trees := self._shape.trees:
-            trees.keep_accepted()
         self._cores.borrow(False)
         tokens = self._draft(Outcome(batch, num_sampled, seeds), width, last)
         prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens

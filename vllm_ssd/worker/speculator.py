@@ -1,5 +1,6 @@
 """What vLLM's model runner calls after each verification, whatever drafts."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,10 +19,13 @@ from vllm_ssd.compat.runner import (
     send_feedback,
 )
 from vllm_ssd.compat.sampler import choose_verifier_with, require_verifier
+from vllm_ssd.compat.target import Target
 from vllm_ssd.config import checks
 from vllm_ssd.sources.source import Draft, Outcome, Source, Wanted
 from vllm_ssd.verify.shape import Shape
 from vllm_ssd.worker import parts
+
+logger = logging.getLogger("vllm.ssd")
 
 
 @overrides(BaseSpeculator)
@@ -44,6 +48,13 @@ class Speculator(BaseSpeculator):
     @contextmanager
     def around_warm_up(self, worker: Any) -> Iterator[None]:
         require_verifier(worker, parts.verifier_class(self._spec))
+        cache = worker.vllm_config.cache_config
+        if (size := Target(worker).state_bytes) and not cache.use_replayssm:
+            logger.info(
+                "Each request reserves %d recurrent states of %.1f MiB on this rank, "
+                "as under vLLM's own methods. A lower num_speculative_tokens fits more.",
+                *(self._width + 1, size / 2**20),
+            )
         with self._shape.checked(worker, self._states):
             yield
         self.source.end_warm_up(bool(self._shape.trees))

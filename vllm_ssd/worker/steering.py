@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 _SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
 # K where the rule can use fewer rows, and where all of them are always verified.
 _AUTO_WIDTH, _FIXED_WIDTH = 15, 5
-# The recurrent models that have only Gated DeltaNet layers, by their `model_type`.
-_DELTA_NETS = ("qwen3_next", "qwen3_5")
+# Each of a request's K + 1 rows reserves a recurrent state, used or not.
+_RECURRENT_WIDTH = 7
 
 
 @overrides(MethodConfig)
@@ -60,7 +60,9 @@ def default_width(spec: "SpeculativeConfig") -> int:
         and _steers(spec, spec.target_parallel_config, target)
         and _has_graphs_at_any_width(target)
     )
-    return _AUTO_WIDTH if rule_picks_width else _FIXED_WIDTH
+    if not rule_picks_width:
+        return _FIXED_WIDTH
+    return _RECURRENT_WIDTH if checks.is_recurrent(target) else _AUTO_WIDTH
 
 
 def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:
@@ -73,10 +75,8 @@ def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> 
 
 
 def _has_graphs_at_any_width(model: "ModelConfig") -> bool:
-    """vLLM captures Mamba2 and short convolutions only with K + 1 rows a request. A
-    config does not name its recurrent layers, so only known models are trusted."""
-    is_delta_net = model.hf_text_config.model_type.startswith(_DELTA_NETS)
-    return is_delta_net or not checks.is_recurrent(model)
+    """vLLM captures Mamba2 and short convolutions only with K + 1 rows a request."""
+    return checks.is_delta_net(model) or not checks.is_recurrent(model)
 
 
 def _steers(

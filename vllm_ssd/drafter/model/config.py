@@ -14,6 +14,7 @@ def draft_config(load: Load) -> VllmConfig:
     config = EngineArgs(
         **load.engine_args,
         skip_tokenizer_init=True,
+        language_model_only=True,
         block_size=BLOCK_SIZE,
         distributed_executor_backend="uni",
         # One block table then serves every layer, windowed or not.

@@ -13,12 +13,14 @@ from vllm_ssd.compat.bare_model import BareModel  # isort: skip
 from vllm_ssd.compat.attention import (
     CustomAttention,
     allow_custom_attention,
+    scoring_of,
+    write_cache,
     writes_cache_in_attention,
 )
 from vllm_ssd.drafter.model.config import INT8_WORKER, draft_config
 from vllm_ssd.link.messages import Load
-from vllm_ssd_kernels.paged import copy_slots, write_slots
-from vllm_ssd_kernels.tree_attention import TreeLayout, has_kernel, tree_attention
+from vllm_ssd_kernels.paged import copy_slots
+from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention
 
 
 class DraftEngine(BareModel):
@@ -34,10 +36,7 @@ class DraftEngine(BareModel):
         self._sleeps_in_vllm: bool = config.model_config.enable_sleep_mode
         self.max_len: int = config.model_config.max_model_len
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
-        self.has_tree_attention = allow_custom_attention(
-            self.layers.values(),
-            lambda layer: has_kernel(self.device, layer.dtype, layer.head_size),
-        )
+        self.has_tree_attention = not allow_custom_attention(self.layers.values())
 
     def run_trees(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: TreeLayout
@@ -62,7 +61,8 @@ class DraftEngine(BareModel):
     def copy_slots(self, pairs: Tensor) -> Tensor:
         """`pairs` is [2, slots]: the sources, then the destinations."""
         for layer in self.layers.values():
-            copy_slots(layer.kv_cache, pairs[0], pairs[1])
+            if not layer.kv_sharing_target_layer_name:
+                copy_slots(layer.kv_cache, pairs[0], pairs[1])
         return pairs
 
 
@@ -100,6 +100,5 @@ class _Trees(CustomAttention):
         output: Tensor,
     ) -> None:
         if writes_cache_in_attention(layer):
-            write_slots(cache, self.slots, key, value)
-        scale, window = layer.impl.scale, layer.sliding_window
-        tree_attention(query, cache, self.layout, scale, window, output)
+            write_cache(layer, cache, self.slots, key, value)
+        tree_attention(query, cache, self.layout, scoring_of(layer), output)

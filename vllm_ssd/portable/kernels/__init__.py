@@ -18,13 +18,16 @@ _MODULES = (
     "block_table",
     "constraints",
     "drafting",
+    "experts",
     "heads",
     "logprobs",
     "operators",
     "penalties",
     "prompt_embeds",
     "rejection",
+    "rope",
     "sampling",
+    "states",
     "truncation",
 )
 
