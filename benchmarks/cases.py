@@ -47,7 +47,8 @@ CASES = {
     # These three need `--model` and `--draft` to name an EAGLE-3 head and its target.
     "head": [
         *(flag for k in (1, 2, 3) for flag in stock("eagle3", k)),
-        *(*stock("suffix", 5), *ssd(), *engines(), "--together", "5"),
+        *(*stock("suffix", 5), *stock("suffix", 15)),
+        *(*ssd(), *engines(), "--together", "6"),
     ],
     "head-sampled": [
         *stock("eagle3", 1, draft_sample_method="probabilistic"),

@@ -60,7 +60,7 @@ def models(tmp_path_factory):
 
     folder, paths = tmp_path_factory.mktemp("configs"), {}
     own_sizes = {"Mamba2": {}, "Lfm2": {"full_attn_idxs": [2]}, "Qwen3Next": {}}
-    own_sizes["DeepseekV3"] = {}
+    own_sizes |= {"DeepseekV3": {}, "GptOss": {}}
     for name, sizes in (
         dict.fromkeys(("Qwen3", "Qwen3Moe"), SIZES) | own_sizes
     ).items():
@@ -110,8 +110,14 @@ def test_the_readmes_command(cuda, real_draft, gpus):
     ("target", "flags", "capability", "reason"),
     [
         ("Qwen3Next", "--kv-cache-dtype fp8", (9, 0), None),
-        ("Qwen3", "", (10, 0), "the attention backend FLASHINFER"),
+        (
+            "Qwen3",
+            "--attention-backend FLEX_ATTENTION",
+            (9, 0),
+            "the attention backend FLEX_ATTENTION",
+        ),
         ("Qwen3", "--attention-backend TRITON_ATTN", (10, 0), None),
+        ("GptOss", "--kv-cache-dtype fp8", (8, 9), None),
         ("DeepseekV3", "", (9, 0), "MLA"),
         ("Mamba2", "", (9, 0), "recurrent layers other than Qwen's Gated DeltaNet"),
     ],

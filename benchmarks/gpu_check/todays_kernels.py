@@ -1,6 +1,7 @@
 """The kernels for hybrids, sinks, soft-capping and FP8, each beside vLLM's own.
 
-vLLM's verify a chain of as many rows, which is what a target would run without trees.
+vLLM's are its Triton kernels, on a chain of as many rows. A target without trees may
+run quicker CUDA kernels, which the timing at an engine's start compares with ours.
 """
 
 from collections.abc import Callable

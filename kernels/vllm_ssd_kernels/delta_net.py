@@ -32,7 +32,7 @@ class DeltaNet(NamedTuple):
 
 
 class StateLayout(NamedTuple):
-    """A request with no rows is padding."""
+    """A request is padding if it has no rows, or has block 0, the null block."""
 
     starts: Tensor  # [requests + 1]
     parents: Tensor  # [rows], each an earlier row, counted within the request
@@ -112,7 +112,7 @@ def _requests(layout: StateLayout) -> Iterator[tuple[slice, list[int], list[int]
     bounds, parents = pairwise(layout.starts.tolist()), layout.parents.tolist()
     each = zip(bounds, layout.slots.tolist(), layout.accepted.tolist(), strict=False)
     for (start, end), slots, accepted in each:
-        if end > start:
+        if end > start and slots[0]:
             yield slice(start, end), parents[start:end], slots, accepted - 1
 
 

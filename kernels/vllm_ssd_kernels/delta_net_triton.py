@@ -35,7 +35,7 @@ def tree_conv_kernel(
     request = tl.program_id(0)
     first = tl.load(starts + request).to(tl.int64)
     count = tl.load(starts + request + 1) - first
-    if count == 0:
+    if (count == 0) | (tl.load(slots + request * slots_stride) == 0):
         return
     channels = (tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None]
     rows, inside = tl.arange(0, BLOCK_ROWS)[:, None], channels < CHANNELS
@@ -108,7 +108,7 @@ def tree_recurrence_kernel(
     request, head = tl.program_id(0), tl.program_id(1)
     first = tl.load(starts + request).to(tl.int64)
     count = (tl.load(starts + request + 1) - first).to(tl.int32)
-    if count == 0:
+    if (count == 0) | (tl.load(slots + request * slots_stride) == 0):
         return
     keys = tl.arange(0, BLOCK_KEYS)
     values = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)

@@ -241,6 +241,9 @@ def watched_steps(llm):
         patch.setattr(guesses, "noised_topk", unwatched(guesses.noised_topk))
         patch.setattr(speculator, "propose", watched_propose)
         patch.setattr(Rule, "end_step", lambda *_: (15, 0, 1, 3)[len(widths) // 5 % 4])
+        state = llm.llm_engine.model_executor.driver_worker.model_runner.model_state
+        commit = no_host_reads()(state.postprocess_state)  # It moves the path's KV.
+        patch.setattr(state, "postprocess_state", commit)
         return generate(llm, PROMPTS, SAMPLED), widths
 
 

@@ -58,7 +58,9 @@ def watched_steps(llm):
     generate(llm, PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
     source.proposer.rule.end_step = lambda batch: 0 if 4 < len(steps) < 30 else 4
     source._verified, speculator.propose = verified_and_counted, watched_propose
-    Target(llm.llm_engine.model_executor.driver_worker).hook_attention(watched_prepare)
+    target = Target(llm.llm_engine.model_executor.driver_worker)
+    target.hook_attention(watched_prepare)
+    target.hook_commit(no_host_reads()(speculator._shape.trees.keep_accepted))
     trees.coupled_accept = unwatched(trees.coupled_accept)
     trees.keep_paths = unwatched(trees.keep_paths)
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps

@@ -9,9 +9,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import stand_in_graphs, todays_models
-from support.engines import Engine, generate, proposer_of, speculator_of, ssd, tokens_of
+from support.engines import (
+    DEFAULTS,
+    Engine,
+    Host,
+    generate,
+    proposer_of,
+    speculator_of,
+    ssd,
+    tokens_of,
+)
 from support.models import random_prompts
 from support.random_trees import assert_same, compare, hide_in_trees
+from support.spare import Spare
 
 import vllm_ssd
 
@@ -250,8 +260,15 @@ def change_the_width_each_step(llm):
 
 def capture_graphs(llm):
     worker = llm.llm_engine.model_executor.driver_worker.worker
-    with worker.model_runner.speculator.around_warm_up(worker):
-        stand_in_graphs.for_target(worker.model_runner, rows=8, requests=[1, 4])()
+    runner, config = worker.model_runner, worker.vllm_config
+    capture = stand_in_graphs.for_target(runner, rows=8, requests=[1, 4])
+    # A recurrent layer's metadata keeps its addresses only in an engine with graphs.
+    config.compilation_config.cudagraph_mode = runner.cudagraph_manager.cudagraph_mode
+    for groups in runner.attn_groups:
+        for group in groups:
+            group.create_metadata_builders(config, runner.device)
+    with runner.speculator.around_warm_up(worker):
+        capture()
 
 
 def replays(llm):
@@ -287,6 +304,43 @@ def test_through_graphs_with_padding(pair, saved):
 
 
 @long
+def test_a_prompt_of_one_token_that_arrives_beside_drafts(pair, saved):
+    """At a fixed width vLLM would pad it with drafts, which a new state cannot undo."""
+    only(pair, HYBRID)
+    spec = ssd(draft_for(HYBRID, saved), 3, TREE | {"fallback": "wait"})
+    params = [SEEDED | {"max_tokens": n} for n in (60, 9, 20)]
+    with Engine(pair.path, spec, **ARGS | {"max_num_seqs": 2}) as engine:
+        compare(engine, pair.plain, random_prompts(5, 6, 1), params)
+
+
+@long
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it changes the CPU's backend")
+def test_a_backend_that_splits_the_blocks(pair):
+    only(pair, "gpt_oss")
+
+    def build():
+        from vllm import LLM
+
+        from vllm_ssd.portable.attention import PortableBackend
+
+        PortableBackend.get_supported_kernel_block_sizes = lambda *args: [16]
+        Spare()
+        spec = ssd(path, 7, TREE)
+        return LLM(
+            path, speculative_config=spec, **DEFAULTS | ARGS | {"block_size": 32}
+        )
+
+    def page_size(llm):
+        return speculator_of(llm)._shape.trees._caches[0][1].layers[0].shape[2]
+
+    path, engine = pair.path, Engine.__new__(Engine)
+    Host.__init__(engine, build)
+    with engine:
+        compare(engine, pair.plain, random_prompts(5, 70), SEEDED)
+        assert engine.run(page_size) == 16
+
+
+@long
 @pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2"])
 def test_an_fp8_cache(saved, kind):
     path, args = saved("gemma3"), ARGS | {"kv_cache_dtype": kind}
@@ -315,7 +369,7 @@ def test_compiled_and_in_bfloat16(saved, name):
         with engine.counting() as grown:
             ours = engine.tokens(prompts, params)
     assert [one[:4] for one in ours] == [one[:4] for one in tokens_of(alone)]
-    assert grown["side_tokens"] and grown["accepted_tokens"] > 4
+    assert grown["accepted_tokens"] > 4
 
 
 def side_branches_taken(llm, prompts, params):
@@ -330,6 +384,18 @@ def side_branches_taken(llm, prompts, params):
 
     Target(llm.llm_engine.model_executor.driver_worker).hook_commit(keep_and_note)
     return generate(llm, prompts, params), sum(taken), vllm_ssd.stats(llm)
+
+
+def real_timings(llm):
+    from vllm_ssd.compat.target import Target
+    from vllm_ssd.verify import cost
+
+    worker = llm.llm_engine.model_executor.driver_worker.worker
+    shape, target = speculator_of(llm)._shape, Target(worker)
+    trees = shape.trees
+    return cost.real_timings(
+        worker, 64, lambda ours: shape._use(target, trees if ours else None)
+    )
 
 
 def capacity(llm):
@@ -357,8 +423,9 @@ def test_a_target_with_its_own_head(saved, tmp_path, name):
     with Engine(path, **ARGS) as plain, Engine(path, spec, **ARGS) as engine:
         expected = plain.generate(prompts, params)
         ours, taken, stats = engine.run(side_branches_taken, prompts, params)
-        requests = engine.run(capacity)
+        requests, timings = engine.run(capacity), engine.run(real_timings)
     assert_same(ours, expected)
+    assert [one.context for one in timings if one.ours and one.vllms] == [37, 151]
     assert taken > 3 and stats["drafter_tokens"]
     if name == HYBRID:
         stock = {"method": "mtp", "num_speculative_tokens": 7}

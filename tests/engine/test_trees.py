@@ -318,7 +318,7 @@ def start_with_timings(llm, delay_beyond):
         patch.setattr(runner.model, "forward", slow_model)
         with (shape := Shape(config)).checked(worker, runner.req_states):
             kept = runner.rejection_sampler.trees is shape.trees is not None
-    said = list(llm.heard)
+    said = [line for line in llm.heard if "SSD verifies" in line]
     start_again(llm, None)
     return kept, said
 

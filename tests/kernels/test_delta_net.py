@@ -34,6 +34,7 @@ def test_the_kernels_equal_their_twins(seed, dtype):
     twins = run(delta_net.tree_conv_torch, delta_net.tree_recurrence_torch, *args)
     tolerance = {torch.float16: 4e-3, torch.float32: 1e-5, torch.bfloat16: 3e-2}[dtype]
     torch.testing.assert_close(ours, twins, atol=tolerance, rtol=0)
+    assert torch.equal(ours[2][0], args[3].states[0])  # The null block is left alone.
 
 
 @pytest.fixture(scope="module")

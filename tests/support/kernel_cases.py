@@ -82,7 +82,7 @@ def delta_net(seed, dtype, device):
     """Arguments of `tree_delta_net`, less the output. The last request is padding."""
     rng = seeded(seed)
     taps, width, key_heads = (4, 2)[seed % 2], rng.choice([6, 8]), rng.choice([1, 2])
-    counts = [width, 1, rng.randint(2, width), 0]
+    counts = [width, 1, rng.randint(2, width), rng.choice([0, 2])]
     parents = [
         rng.randint(max(0, row - 3), max(0, row - 1 - (row == n - 1)))
         for n in counts

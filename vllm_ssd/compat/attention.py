@@ -26,6 +26,7 @@ _PLAIN_CACHE_BACKENDS = (
     "vllm_ssd.portable.attention",
     "vllm.v1.attention.backends.flash_attn",
     "vllm.v1.attention.backends.triton_attn",
+    "vllm.v1.attention.backends.triton_flash_attn",  # It holds one of each of those.
 )
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -61,21 +62,29 @@ def allow_custom_attention(layers: Collection[Any]) -> str | None:
 def expected_obstacle(config: VllmConfig) -> str | None:
     """What `allow_custom_attention` will say, judged before the model is loaded."""
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    size, is_prefix_lm = model.get_head_size(), model.is_mm_prefix_lm
+    size = model.get_head_size()
     with set_current_vllm_config(config):
         backend = get_attn_backend(
-            size, model.dtype, cache_dtype, use_mm_prefix=is_prefix_lm
+            *(size, model.dtype, cache_dtype),
+            has_sink=model.hf_text_config.model_type == "gpt_oss",
+            use_mm_prefix=model.is_mm_prefix_lm,
+            has_sliding_window=bool(model.get_sliding_window()),
         )
     return _obstacle(backend, size, model.dtype, cache_dtype)
 
 
 def scoring_of(layer: Attention) -> Scoring:
-    impl, fp8 = layer.impl, None
+    impl, fp8 = getattr(layer.impl, "general_impl", layer.impl), None
     if dtype := FP8_TYPES.get(layer.kv_cache_dtype):
         scales = layer._q_scale, layer._k_scale, layer._v_scale
         fp8 = Fp8(dtype, *(scale.expand(layer.num_kv_heads) for scale in scales))
     cap = float(impl.logits_soft_cap or 0)
     return Scoring(impl.scale, layer.sliding_window, cap, impl.sinks, fp8)
+
+
+def block_table_in(metadata: Any) -> Tensor:
+    """A backend may split the KV manager's blocks, and then has a table of its own."""
+    return metadata.block_table
 
 
 def writes_cache_in_attention(layer: Attention) -> bool:

@@ -14,7 +14,10 @@ from vllm_ssd.compat.runner import GPUModelRunner, NewRequestData
 with vllm_imports():
     from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
     from vllm.v1.request import Request
-    from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
+    from vllm.v1.worker.extensible_kv_cache import (
+        ensure_kv_cache_blocks,
+        num_committable_kv_blocks,
+    )
     from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
 require(GPUModelRunner, "execute_model_state", "req_states", "eplb", "kv_block_zeroer")
@@ -26,7 +29,7 @@ _WAIT_CYCLES = 300_000_000
 def fits(worker: Any, length: int) -> bool:
     """Whether the KV cache holds a rehearsal of this many tokens."""
     runner = worker.model_runner
-    return _blocks(runner, length)[-1][-1] < runner.kv_cache_config.num_blocks
+    return _blocks(runner, length)[-1][-1] < num_committable_kv_blocks(runner)
 
 
 class Rehearsal:

@@ -28,11 +28,9 @@ require(
     *("positions", "input_ids"),
 )
 
-# It gets the batch, each layer's metadata, each KV group's block table and slots, and
-# whether the pass is one whole CUDA graph. It gives the metadata to use.
-AttentionHook = Callable[
-    [InputBatch, dict[str, Any], Sequence[Tensor], Tensor, bool], dict[str, Any]
-]
+# It gets the batch, each layer's metadata, each KV group's slots, and whether the pass
+# is one whole CUDA graph. It gives the metadata to use.
+AttentionHook = Callable[[InputBatch, dict[str, Any], Tensor, bool], dict[str, Any]]
 
 
 class Target:
@@ -62,7 +60,8 @@ class Target:
 
     @property
     def has_known_state(self) -> bool:
-        """These two derive M-RoPE's positions from the batch's, after our hook."""
+        """Whether the model state is of a class that trees are known to suit. Both
+        derive M-RoPE's positions from the batch's, after our hook has set those."""
         state = self._runner.model_state
         return type(state) in (DefaultModelState, MambaHybridModelState)
 
@@ -115,7 +114,7 @@ class Target:
             given = input_batch, cudagraph_mode, block_tables, slot_mappings
             metadata = vllms(*given, *args, for_capture=for_capture, **kwargs)
             is_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
-            return hook(input_batch, metadata, block_tables, slot_mappings, is_graph)
+            return hook(input_batch, metadata, slot_mappings, is_graph)
 
     def hook_commit(self, hook: Callable[[], None] | None) -> None:
         """It runs once a step's tokens are committed, and before vLLM saves recurrent

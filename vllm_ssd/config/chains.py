@@ -20,7 +20,7 @@ def wants_trees(config: "VllmConfig") -> bool:
 
 
 def reason(config: "VllmConfig") -> str | None:
-    """It completes the words "it has no trees with"."""
+    """The first feature that rules trees out, such as "MLA", or None."""
     options = config.speculative_config.ssd_options
     return options.needs_chains or first(_of_the_engine(config) | _of_the_model(config))
 

@@ -84,6 +84,10 @@ class PortableMetadata:
     slots: Tensor  # Theirs.
     _reads: dict[tuple, list[_Read]] = field(default_factory=dict)
 
+    @property
+    def block_table(self) -> Tensor:
+        return self.batch.block_table_tensor
+
     def reads(self, window: int | None, sees_images_whole: bool) -> list[_Read]:
         if (kind := (window, sees_images_whole)) not in self._reads:
             images = (sees_images_whole and self.batch.mm_req_doc_ranges) or {}
@@ -91,7 +95,7 @@ class PortableMetadata:
             requests = zip(
                 bounds,
                 self.batch.seq_lens.tolist(),
-                self.batch.block_table_tensor,
+                self.block_table,
                 strict=False,
             )
             self._reads[kind] = [

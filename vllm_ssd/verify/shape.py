@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.attention import allow_custom_attention
-from vllm_ssd.compat.runner import RequestState
+from vllm_ssd.compat.runner import RequestState, get_tp_group
 from vllm_ssd.compat.target import Target
 from vllm_ssd.config import chains
 from vllm_ssd.verify import cost
@@ -70,7 +70,14 @@ class Shape:
         def use_ours(is_ours: bool) -> None:
             self._use(target, trees if is_ours else None)
 
-        timings = cost.timings(worker, target.max_tokens, use_ours)
+        try:
+            timings = cost.timings(worker, target.max_tokens, use_ours)
+        except Exception as fault:  # Such as a lack of memory at the long context.
+            if get_tp_group().world_size > 1:  # The other ranks may be waiting.
+                fault.add_note("SSD was timing trees. 'shape': 'tree' skips that.")
+                raise
+            logger.warning("SSD verifies chains, since timing trees failed: %r", fault)
+            return use_ours(False)
         use_ours(all(timing.pays for timing in timings))
         logger.info(
             "SSD verifies %s. A step on its tree kernels, against vLLM's, takes %s.",

@@ -6,7 +6,6 @@ path's KV moves into the first of those slots. Recurrent layers are in `recurren
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from vllm_ssd.compat.attention import (
     CustomAttention,
+    block_table_in,
     scoring_of,
     write_cache,
     writes_cache_in_attention,
@@ -86,7 +86,6 @@ class Trees:
         self,
         batch: InputBatch,
         metadata: dict[str, Any],
-        tables: Sequence[Tensor],
         kv_slots: Tensor,  # [KV groups, tokens]
         is_graph: bool,
     ) -> dict[str, Any]:
@@ -127,11 +126,13 @@ class Trees:
         if self._recurrence:
             ours = self._recurrence.prepare(rows, shapes[:, PARENT], metadata)
         for index, group in enumerate(self._groups):
-            layout = TreeLayout(
-                *runs, tables[index], shared_len, own_len, own_slots[index]
-            )
+            made: dict[int, _Attention] = {}  # Most layers share their metadata.
             for name in group:
-                ours[name] = _Attention(layout, written[index], mixed, metadata[name])
+                if id(theirs := metadata[name]) not in made:
+                    table, slots = block_table_in(theirs), own_slots[index]
+                    layout = TreeLayout(*runs, table, shared_len, own_len, slots)
+                    made[id(theirs)] = _Attention(layout, written[index], mixed, theirs)
+                ours[name] = made[id(theirs)]
         return metadata | ours  # A head's layers keep vLLM's.
 
     def restore_positions(self) -> None:

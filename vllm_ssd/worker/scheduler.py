@@ -19,6 +19,7 @@ from vllm_ssd.compat.scheduler import (
     tokens_before_grammar,
     vllms_scheduler,
 )
+from vllm_ssd.config.checks import is_recurrent
 from vllm_ssd.control.width import MOST_ROWS, SchedulerFeedback, widest
 from vllm_ssd.link.messages import Scope
 from vllm_ssd.verify.masks import MasksTrees
@@ -44,6 +45,8 @@ def scheduler_class(config: VllmConfig) -> type:
     ours.append(MasksTrees)
     if spec.speculator_config.steers(config):
         ours.append(SteersWidth)
+    elif is_recurrent(config.model_config):
+        ours.append(NeverPadsPrompts)
     in_one_thread = config.parallel_config.distributed_executor_backend == "uni"
     if in_one_thread and config.scheduler_config.async_scheduling and not spec.ssd_head:
         ours.append(ReturnsTokensAtOnce)
@@ -153,6 +156,20 @@ class SteersWidth(SchedulerMixin):
     def _hear(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         self._widths.feedback = feedback_in(output) or self._widths.feedback
         super()._hear(step, output)
+
+
+@overrides(Scheduler)
+class NeverPadsPrompts(SchedulerMixin):
+    """Unless its width can change, vLLM pads a prompt of one token with K drafts. A
+    recurrent layer would take those into its first state, and change the answer."""
+
+    dynamic_sd_lookup: list[int] | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        width = self.vllm_config.num_speculative_tokens
+        sizes = self.vllm_config.scheduler_config.max_num_seqs + 1
+        self.dynamic_sd_lookup = self.dynamic_sd_lookup or [width] * sizes
 
 
 @overrides(Scheduler)

@@ -51,8 +51,8 @@ class Speculator(BaseSpeculator):
         cache = worker.vllm_config.cache_config
         if (size := Target(worker).state_bytes) and not cache.use_replayssm:
             logger.info(
-                "Each request reserves %d recurrent states of %.1f MiB on this rank, "
-                "as under vLLM's own methods. A lower num_speculative_tokens fits more.",
+                "Each request reserves %d recurrent states of %.1f MiB on this rank. "
+                "A lower num_speculative_tokens fits more requests.",
                 *(self._width + 1, size / 2**20),
             )
         with self._shape.checked(worker, self._states):
