@@ -1,6 +1,7 @@
 """Times our kernels against vLLM's at start-up, so that trees never slow a target."""
 
 from collections.abc import Callable
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,8 @@ from vllm_ssd.compat.runner import get_tp_group, gpu_sync_allowed
 SIDE_BRANCHES_ADD = 0.1
 _CONTEXTS = 256, 8192
 _DRAFT = 7
-# The first round compiles kernels. Later ones run only while trees seem to lose, so
-# that a busy moment does not decide.
-_LEAST_ROUNDS, _MOST_ROUNDS = 2, 6
+# Rounds go on while trees seem to lose, since a CPU's times vary by more than that.
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
 
 
 class Timing(NamedTuple):
@@ -61,7 +61,7 @@ def _time(
             for is_ours, times in seconds.items():
                 use_ours(is_ours)
                 times.append(rehearsal.seconds_to_decode(context, size))
-            timing = Timing(context, min(seconds[True]), min(seconds[False]))
+            timing = Timing(context, median(seconds[True]), median(seconds[False]))
             # All ranks must come to the same verdict.
             timing = get_tp_group().broadcast_object(timing)
             if rounds >= _LEAST_ROUNDS and timing.pays:
