@@ -253,6 +253,31 @@ def test_no_step_reads_the_device_at_any_width(engine, pair, plain):
     assert set(widths) >= {0, 1, 3, 15}
 
 
+def depths_at_a_price(llm, seconds, expected):
+    """Every rank's depth once it is as expected, and answers that were drafted so."""
+    from support import pace
+
+    def set_price(worker):
+        pace.costs.head = seconds
+
+    llm.collective_rpc(set_price)
+    for _ in range(8):
+        generate(llm, PROMPTS[:1], {"temperature": 1, "seed": 1, "max_tokens": 200})
+        depths = llm.collective_rpc(lambda w: w.model_runner.speculator._depth)
+        if depths[0] == expected:
+            break
+    return depths, generate(llm, PROMPTS, SAMPLED)
+
+
+def test_the_head_stops_at_the_depth_that_pays(engine, pair, plain):
+    """A head that drafts a block in one pass would save nothing."""
+    shallowest = DEPTH if pair[0] in ("dflash", "dspark") else 1
+    for seconds, expected in ((1000.0, shallowest), (0.0, DEPTH)):
+        depths, ours = engine.run(depths_at_a_price, seconds, expected)
+        assert depths == [expected]
+        assert_same(ours, plain(pair[1], PROMPTS, SAMPLED))
+
+
 def assert_serves_every_kind(engine, plain, target):
     """The last request runs to the end of the context."""
     from vllm.sampling_params import StructuredOutputsParams
@@ -323,6 +348,10 @@ def test_other_engines(targets, plain, tmp_path, args):
     spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
     with Engine(target, spec, **ARGS | args) as engine:
         assert_serves_every_kind(engine, plain, target)
+        if "tensor_parallel_size" in args:
+            depths, ours = engine.run(depths_at_a_price, 1000.0, 1)
+            assert depths == [1, 1]
+            assert_same(ours, plain(target, PROMPTS, SAMPLED))
         if "num_gpu_blocks_override" in args:
             engine.tokens(random_prompts(60, 60, 60, 60, seed=2), {"max_tokens": 60})
             assert engine.metric("vllm:num_preemptions") > 0

@@ -23,8 +23,9 @@ SHARED = "SSD_TEST_SHARED"  # The drafter is taken to share the target's hardwar
 PASSES = "SSD_TEST_PASSES"  # The most that a step lasts for.
 STEP_SECONDS = 10.0
 # A test may change these in the worker's process: the seconds that each row adds to a
-# step, and those of a pass. A pass's fourth row doubles its time.
-costs = SimpleNamespace(row=0.0, draft_pass=0.004)
+# step, those of a pass, and those of a head's drafting. A pass's fourth row doubles
+# its time.
+costs = SimpleNamespace(row=0.0, draft_pass=0.004, head=0.0)
 _PATIENCE = 60.0
 
 
@@ -33,6 +34,7 @@ def register():
         _slow_the_target()
         _tell_the_rule()
         _make_tree_kernels_free()
+        _price_a_heads_passes()
 
 
 def _make_tree_kernels_free():
@@ -40,6 +42,17 @@ def _make_tree_kernels_free():
 
     cost.real_timings = getattr(cost, "real_timings", cost.timings)
     cost.timings = lambda *args: [cost.Timing(1, STEP_SECONDS, STEP_SECONDS)]
+
+
+def _price_a_heads_passes():
+    from vllm_ssd.control.depth import DepthChooser
+
+    observe = DepthChooser.observe
+
+    def observe_the_known_step(self, accepted, width, *seconds):
+        observe(self, accepted, width, STEP_SECONDS, costs.head)
+
+    DepthChooser.observe = observe_the_known_step
 
 
 def _slow_the_target():

@@ -63,6 +63,14 @@ def describe(spec: "SpeculativeConfig") -> str:
     return head + ", and matches in the text" * spec.ssd_options.staged
 
 
+def has_a_pass_for_each_token(spec: "SpeculativeConfig") -> bool:
+    """Such a head saves time by drafting less. One with several MTP layers must run
+    them all, to keep each one's KV whole."""
+    if not spec.ssd_depth or spec.ssd_head.parallel_drafting:
+        return False
+    return (getattr(spec.draft_model_config.hf_config, "n_predict", 0) or 1) == 1
+
+
 def _refuse_options(spec: "SpeculativeConfig", method: str) -> None:
     options, width = spec.ssd_options, spec.num_speculative_tokens
     draft = "matches alone" if method == NO_HEAD else f"a head ({method})"

@@ -93,6 +93,10 @@ class Source:
     def end_verification(self) -> None:
         """Called before a head drafts, so that the two can be timed apart."""
 
+    def choose_depth(self) -> int:
+        """How deep a head is to draft in the next steps."""
+        return 0
+
     def finish(self, ids: Iterable[str]) -> None:
         """These requests have ended."""
 

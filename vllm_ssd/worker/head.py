@@ -19,6 +19,8 @@ from vllm_ssd.compat.runner import (
     get_tp_group,
 )
 from vllm_ssd.compat.sampler import shifts_to_paths
+from vllm_ssd.config.heads import has_a_pass_for_each_token
+from vllm_ssd.control.ema import MEMORY
 from vllm_ssd.sources.head.guesses import GuessTable
 from vllm_ssd.sources.head.source import HeadSource
 from vllm_ssd.sources.source import Guesses, Outcome
@@ -64,6 +66,12 @@ class HeadSpeculator(Speculator):
         self._depth = depth = vllm_config.speculative_config.ssd_depth
         self._stock.__init__(self, stock_config(vllm_config, depth), device)  # type: ignore[misc]
         super().__init__(vllm_config, device, req_states)
+        spec, self._steps = self._spec, 0
+        self._chooses_depth = (
+            spec.ssd_options.depth == "auto"
+            and has_a_pass_for_each_token(spec)
+            and spec.speculator_config.steers(vllm_config)
+        )
         shape = len(req_states.draft_tokens), depth, gives_children(self)
         if depth:
             use_fp64 = vllm_config.model_config.use_fp64_gumbel
@@ -111,8 +119,10 @@ class HeadSpeculator(Speculator):
         if not dummy_run:
             self.source.end_verification()
             self._follow_accepted(batch, last_hidden_states, *aux_hidden_states or ())
+            self._update_depth()
         # The head runs at width 0 too, since its KV must have every token.
-        depth = min(width, self._depth)
+        # A dummy run may be a capture, which must cover the greatest depth.
+        depth = min(width, self._spec.ssd_depth if dummy_run else self._depth)
         chain = super().propose(
             *(batch, attn_metadata, slot_mappings, last_hidden_states),
             *(aux_hidden_states, num_sampled, num_rejected, last_sampled),
@@ -127,6 +137,13 @@ class HeadSpeculator(Speculator):
             return last.repeat(1, self._width)
         guesses = self._guesses(batch, chain, depth) if depth else None
         return self._draft(Outcome(batch, num_sampled, seeds, guesses), width, last)
+
+    def _update_depth(self) -> None:
+        """Every rank runs the head, so now and then the first tells the others."""
+        self._steps += self._chooses_depth and self._is_serving
+        if self._steps == MEMORY:
+            self._steps = 0
+            self._depth = get_tp_group().broadcast_object(self.source.choose_depth())
 
     def _follow_accepted(self, batch: InputBatch, *hidden_states: Tensor) -> None:
         """The head is handed each accepted path as if that had been a chain."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ssd.compat.runner import InputBatch
+from vllm_ssd.control.depth import DepthChooser
 from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.link.counters import Counters
 from vllm_ssd.sources.speedup import Speedup, StepSize
@@ -49,7 +50,10 @@ class _Step(NamedTuple):
 
 
 class HeadMeter:
-    def __init__(self, setting: Setting, slots: int, device: torch.device) -> None:
+    def __init__(
+        self, setting: Setting, slots: int, depth: int, device: torch.device
+    ) -> None:
+        self.depths = DepthChooser(depth)
         self.rule, self._device, self._counters = Rule(setting), device, Counters()
         self._speedup = Speedup(self.rule.step_seconds, self._counters)
         self._pending = deque[_Step]()
@@ -98,6 +102,8 @@ class HeadMeter:
             # The head also read any prompts, which is no cost of drafting.
             seconds = drafting * size.rows / (size.rows + size.prompt_rows)
             self.rule.observe_drafts(chances[sampled > 0].mean(axis=0), seconds)
+            if not size.prompt_rows:
+                self.depths.observe(accepted, step.width, verifying, drafting)
         self._speedup.count_step(size, int(accepted.sum()), verifying, drafting)
         self._counters.resting_steps += not (step.width or size.prompt_rows)
 

@@ -105,6 +105,9 @@ class HeadSource(Source):
             merged.tokens, merged.shapes if wanted.shapes else None, None, None
         )
 
+    def choose_depth(self) -> int:
+        return self.meter.depths.choose()
+
     def rest(self, batch: InputBatch) -> None:
         self._end_step(batch, 0, torch.zeros(batch.num_reqs, 2, device="cpu"))
 
@@ -130,11 +133,12 @@ class HeadSource(Source):
     def _reset(self) -> None:
         knee = CPU_KNEE if self._device.type == "cpu" else GPU_KNEE
         setting = Setting(self._most, 0, False, False, 0.0, knee, knee)
-        self.meter = HeadMeter(setting, len(self._wants_drafts), self._device)
+        slots, depth = len(self._wants_drafts), self._spec.ssd_depth
+        self.meter = HeadMeter(setting, slots, depth, self._device)
         self._totals, self._width = self._first_totals.clone(), self._most
 
     def _end_step(self, batch: InputBatch, width: int, report: Tensor) -> None:
-        if depth := self._spec.ssd_depth:
+        if depth := self.meter.depths.depth:
             # The head read the target's rows, and one for each guess or a whole block.
             is_block = width and self._spec.ssd_head.parallel_drafting
             guesses = batch.num_reqs * (depth if is_block else min(width, depth))
