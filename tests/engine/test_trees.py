@@ -313,7 +313,7 @@ def start_with_timings(llm, delay_beyond):
     listen(llm)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(config.speculative_config, "ssd_options", Options())
-        patch.setattr(cost, "timings", cost.real_timings)
+        patch.setattr(cost, "timings", delay_beyond and cost.real_timings)
         patch.setattr(trees, "tree_attention", slow_attention)
         patch.setattr(runner.model, "forward", slow_model)
         with (shape := Shape(config)).checked(worker, runner.req_states):
@@ -331,6 +331,11 @@ def test_trees_are_kept_only_if_their_kernels_keep_up(engine, delay_beyond, shap
     times = re.findall(r"([\d.]+) ms against ([\d.]+) ms at a context of (\d+)", line)
     assert [context for *_, context in times] == ["29", "119"]
     assert kept or float(times[1][0]) > 200
+
+
+def test_a_timing_that_fails_costs_only_the_trees(engine):
+    kept, (line,) = engine.run(start_with_timings, 0)  # That makes `timings` a number.
+    assert not kept and "since timing trees failed: TypeError" in line
 
 
 def with_graphs(llm, is_broken):

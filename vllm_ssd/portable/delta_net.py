@@ -19,8 +19,10 @@ def use_pytorch(model: Module) -> None:
         replace_kernels(layer, _core)
 
 
-def _core(net: DeltaNet, metadata: Any, *tensors: Tensor) -> None:
-    *inputs, output = tensors
+def _core(
+    net: DeltaNet, metadata: Any, x: Tensor, a: Tensor, b: Tensor, output: Tensor
+) -> None:
+    """`x` holds the convolution's inputs, `a` the decays and `b` the betas."""
     others = torch.arange(len(output))
     if metadata.spec_query_start_loc is not None:
         rows, others = metadata.spec_token_indx, metadata.non_spec_token_indx
@@ -28,7 +30,7 @@ def _core(net: DeltaNet, metadata: Any, *tensors: Tensor) -> None:
         parents = torch.cat([torch.arange(count) - 1 for count in counts])
         found = output[rows]
         layout = drafts_layout(metadata, parents)
-        tree_delta_net(*(one[rows] for one in inputs), net, layout, found)  # type: ignore[call-arg,arg-type]
+        tree_delta_net(x[rows], a[rows], b[rows], net, layout, found)
         output[rows] = found
     if metadata.non_spec_query_start_loc is not None:
         slots = metadata.non_spec_state_indices_tensor.tolist()
@@ -40,7 +42,7 @@ def _core(net: DeltaNet, metadata: Any, *tensors: Tensor) -> None:
                 net.windows[slot], net.states[slot] = 0, 0
             for first in range(start, end, _CHUNK):
                 rows = others[first : min(end, first + _CHUNK)]
-                found = _chunk(net, slot, *(one[rows] for one in inputs))
+                found = _chunk(net, slot, x[rows], a[rows], b[rows])
                 output[rows] = found.to(output.dtype)
 
 
