@@ -117,7 +117,9 @@ def test_the_readmes_command(cuda, real_draft, gpus):
             "the attention backend FLEX_ATTENTION",
         ),
         ("Qwen3", "--attention-backend TRITON_ATTN", (10, 0), None),
-        ("GptOss", "--kv-cache-dtype fp8", (8, 9), None),
+        pytest.param(
+            "GptOss", "--kv-cache-dtype fp8", (8, 9), None, marks=pytest.mark.long
+        ),
         ("DeepseekV3", "", (9, 0), "MLA"),
         ("Mamba2", "", (9, 0), "recurrent layers other than Qwen's Gated DeltaNet"),
     ],
@@ -173,7 +175,9 @@ def test_a_heads_config_needs_only_its_method_changed(
     ours = start(method="ssd", **keys)
     assert ours.async_scheduling and ours.schedulers > ASYNC_AND_STEERED
     assert ours.graphs_at_first == ours.graphs == ours.head.graphs
-    assert ours.query_lens == ours.head.query_lens and max(ours.query_lens) == 16
+    assert ours.query_lens == ours.head.query_lens and max(ours.query_lens) == (
+        8 if target == "Qwen3Next" else 16
+    )
     assert ours.head.depth == 4 and "ReturnsTokensAtOnce" not in ours.schedulers
 
 

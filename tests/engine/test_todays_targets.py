@@ -34,7 +34,7 @@ TREE = {"shape": "tree"}
 HYBRID = "qwen3_5"
 NAMES = [
     HYBRID,
-    "gpt_oss",
+    pytest.param("gpt_oss", marks=long),
     *(pytest.param(name, marks=long) for name in ("qwen3_5_moe", "qwen3_5+vision")),
     *(pytest.param(name, marks=long) for name in ("gemma2", "gemma3", "gemma4")),
     *(pytest.param(f"{name}+vision", marks=long) for name in ("gemma3", "ministral3")),
@@ -408,10 +408,8 @@ def capacity(llm):
     )
 
 
-@pytest.mark.parametrize(
-    "name",
-    [HYBRID, *(pytest.param(n, marks=long) for n in ("qwen3_5+vision", "gemma4"))],
-)
+@long
+@pytest.mark.parametrize("name", [HYBRID, "qwen3_5+vision", "gemma4"])
 def test_a_target_with_its_own_head(saved, tmp_path, name):
     path, spec = saved(name, few=True), {"method": "ssd"}
     if name == "gemma4":

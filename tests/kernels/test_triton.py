@@ -44,7 +44,7 @@ def test_tree_attention(seed, dtype):
 @pytest.mark.parametrize("extras", cases.EXTRAS)
 def test_tree_attention_on_todays_layers(extras, dtype):
     seed = cases.EXTRAS.index(extras)
-    args = cases.attention(seed, dtype, (64, 256, 512)[seed % 3], DEVICE)
+    args = cases.attention(seed, dtype, (512, 256, 64)[seed % 3], DEVICE)
     assert_attention_agrees(cases.with_extras(extras, *args), dtype)
 
 
@@ -132,13 +132,14 @@ def test_the_number_of_rows_never_compiles_tree_attention_again(monkeypatch, kv_
     assert len(launches) == 2
 
 
-def test_every_kernel_compiles_for_sm_80_sm_90_and_sm_100():
+@pytest.mark.parametrize(
+    "sm", ["90", *(pytest.param(sm, marks=pytest.mark.long) for sm in ("80", "100"))]
+)
+def test_every_kernel_compiles(sm):
     tests = Path(__file__).parents[1]
     env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compile_ahead"]
+    command = [sys.executable, "-m", "support.compile_ahead", sm]
     built = subprocess.check_output(command, cwd=tests, env=env, text=True).splitlines()
     kernels = "shared_context", "merge_own", "noised_topk", "coupled_accept"
     kernels += "keep_paths", "merge_drafts", "tree_conv", "tree_recurrence"
-    assert {*built} == {
-        f"{name}_kernel sm_{sm}" for name in kernels for sm in (80, 90, 100)
-    }
+    assert {*built} == {f"{name}_kernel sm_{sm}" for name in kernels}

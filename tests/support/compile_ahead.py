@@ -1,4 +1,9 @@
-"""Compiles each kernel to a cubin, with the arguments that its launcher gives it."""
+"""Compiles each kernel to a cubin, with the arguments that its launcher gives it.
+
+The command's arguments are the architectures, such as 90 for sm_90.
+"""
+
+import sys
 
 import torch
 import triton
@@ -26,7 +31,7 @@ def compile_instead(kernel, *args, grid, warmup, **kwargs):
     nones = {name: None for name, kind in signature.items() if kind == "constexpr"}
     kwargs |= nones
     source = ASTSource(kernel, signature | dict.fromkeys(kwargs, "constexpr"), kwargs)
-    for sm in (80, 90, 100):
+    for sm in map(int, sys.argv[1:]):
         binary = triton.compile(source, GPUTarget("cuda", sm, 32), options)
         assert (
             binary.asm["cubin"] and binary.metadata.shared <= 163 * 1024
