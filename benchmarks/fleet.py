@@ -134,16 +134,19 @@ def measure(clients: list[Client], url: str, step_seconds: float) -> Counter[str
 
 
 def project(results: dict[int, Counter[str]], acceptance: float) -> None:
-    """The GPU's assumed time for a pass, and the host's as it was measured here."""
+    """The GPU's assumed time for a pass, and for our drafter alone, the host's as it
+    was measured here."""
     rows = [one["rows"] / one["passes"] for one in results.values()]
     host = [
         (r["busy_seconds"] - r["model_seconds"]) / r["passes"] for r in results.values()
     ]
     slope, least = 1000 * np.polyfit(rows, host, 1)
-    draft = [f"{n}:{ms + least + slope * n:.1f}" for n, ms in _GPU_DRAFT.items()]
+    draft = [f"{n}:{ms}" for n, ms in _GPU_DRAFT.items()]
+    ours = [f"{n}:{least + slope * n:.1f}" for n in _GPU_DRAFT]
     first = results[min(results)]
     command = ["plan", "--target-ms", *(f"{n}:{ms}" for n, ms in _GPU_TARGET.items())]
-    command += ["--draft-ms", *draft, "--acceptance", f"{acceptance:.2f}"]
+    command += ["--draft-ms", *draft, "--drafter-host-ms", *ours]
+    command += ["--acceptance", f"{acceptance:.2f}"]
     command += ["--hit-rate", f"{first['hits'] / first['lookups']:.2f}"]
     command += ["--concurrency", "1", "--replicas", "1", "2", "4", "8", "16"]
     print("\nA projection, not a measurement: vllm-ssd", *command)

@@ -47,8 +47,8 @@ class Rig:
         model._graphs.run = self._scores  # type: ignore[method-assign,assignment]
         self.in_model, self.nodes, self.proposals = 0.0, 0, list[float]()
         self._heard = 0
-        self.listener = Listener(f"ipc://{folder}/{requests}-{nodes}")
-        self.channel = Channel(f"ipc://{folder}/{requests}-{nodes}")
+        folder = tempfile.mkdtemp(dir=folder)
+        self.listener, self.channel = Listener(folder), Channel(folder)
         self.drafter = Drafter(load, model, Grower(model.limits, True), self.listener)
         connection = Connection(0, self.channel, Ready("", 0.0, 512))
         supervisor: Any = SimpleNamespace(connection=connection)

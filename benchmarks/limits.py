@@ -106,10 +106,10 @@ def time_target(model: str, spec: dict[str, Any]) -> Any:
 
 
 def time_draft(setting: Any) -> None:
-    load, cores = setting.load, setting.cores
-    with Remote("limits:PassProbe", load, cores, env=setting.env) as draft:
+    load, placement = setting.load, setting.placement
+    with Remote("limits:PassProbe", load, placement, env=setting.env) as draft:
         for context in _CONTEXTS:
-            list(draft.stream("guesses", list(range(context)), [5, 6], Sampling(), 1))
+            list(draft.stream("guesses", list(range(context)), [5, 6], Sampling()))
             reading, *passes = medians(
                 [
                     [*draft.stream("reading"), *draft.stream("times", _NODES)]

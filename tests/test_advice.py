@@ -9,13 +9,13 @@ from benchmarks.replay.cases import PROFILES, texts
 from benchmarks.replay.runs import NO_DEADLINE
 from vllm_ssd.advice import advise, signs
 from vllm_ssd.config.options import Options
-from vllm_ssd.measure.forecast import Curve
+from vllm_ssd.measure.costs import Curve
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.sources.model import log
 
 GPU, CPU = PROFILES["own GPU"], PROFILES["dear rows"]
-# A batch that always drafts never times a plain step, so the curve's shape is a guess.
-STRAIGHT_GPU = GPU._replace(step=Curve({1: 0.02, 201: 0.04}))
+# Its further rows reach further experts, so its curve is nothing like the first guess.
+EXPERTS = GPU._replace(step=Curve({1: 0.01, 8: 0.02, 64: 0.03, 256: 0.04}))
 ONE = Situation(texts(0))
 BURST, DEAD = ONE._replace(batch=64), ONE._replace(drafter_is_dead=True)
 WAIT = {"fallback": "wait"}
@@ -30,13 +30,23 @@ def run(profile, situation, width=15, **options):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("profile", [STRAIGHT_GPU, CPU], ids=["GPU", "CPU"])
+@pytest.mark.parametrize("profile", [GPU, EXPERTS, CPU], ids=["GPU", "MoE", "CPU"])
 def test_the_estimate_is_near_the_true_speedup(profile, batch):
     replay = run(profile, ONE._replace(batch=batch))
     truth = replay.tokens / batch * profile.step(batch) / replay.seconds
     stats = replay.proposer.stats()
     assert signs(stats)["estimated_speedup"] == pytest.approx(truth, rel=0.15)
     assert stats["estimated_speedup"] == pytest.approx(truth, rel=0.15)
+
+
+@pytest.mark.parametrize("profile", [GPU, CPU], ids=["GPU", "CPU"])
+def test_requests_that_want_no_drafts_are_as_fast_as_plain(profile):
+    replay = run(profile, ONE._replace(batch=4, cap=0, step_slowdown=3, pauses=0.05))
+    assert replay.proposer.stats()["estimated_speedup"] == pytest.approx(1, abs=0.02)
+
+
+def test_there_is_no_estimate_where_no_plain_step_can_be_timed():
+    assert run(EXPERTS, ONE, **WAIT).proposer.stats()["estimated_speedup"] is None
 
 
 def test_the_estimate_follows_steps_with_prompts():

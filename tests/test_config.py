@@ -1,6 +1,7 @@
 """What happens as vLLM builds its config, before any model is loaded."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,14 @@ from vllm_ssd import plugin
 from vllm_ssd.compat import versions
 
 RATIO = {"verify": "ratio"}
+
+
+@pytest.fixture
+def caplog_of_ssd(caplog, monkeypatch):
+    """vLLM's loggers do not pass their records on to pytest's."""
+    monkeypatch.setattr(logging.getLogger("vllm.ssd"), "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, "vllm.ssd")
+    return caplog
 
 
 def configure(model, spec, **args):
@@ -41,6 +50,8 @@ def configure(model, spec, **args):
         ),
         ({"draft_tensor_parallel_size": 2}, "one device"),
         ({"prompt_lookup_max": 3}, "ngram"),
+        ({"suffix_decoding_max_tree_depth": 8}, "belongs to the method 'suffix'"),
+        ({"parallel_drafting": True}, '"ssd" does not support parallel_drafting'),
     ],
 )
 def test_refused_options(tiny, change, message):
@@ -54,6 +65,26 @@ def test_refused_options(tiny, change, message):
 def test_k_is_optional(tiny, options, k):
     spec = ssd(tiny("llama"), None, options)
     assert configure(tiny("llama"), spec).num_speculative_tokens == k
+
+
+LORA = {"enable_lora": True, "max_num_seqs": 256, "max_num_batched_tokens": 2048}
+
+
+def test_the_default_k_shrinks_to_fit_and_a_given_one_does_not(tiny, caplog_of_ssd):
+    model = tiny("qwen3")
+    assert configure(model, ssd(model, None), **LORA).num_speculative_tokens == 7
+    assert "from 15 to 7" in caplog_of_ssd.text
+    small = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
+    assert configure(model, ssd(model, None), **small).num_speculative_tokens == 7
+    with pytest.raises(ValueError, match="decreasing num_speculative_tokens"):
+        configure(model, ssd(model, 15), **LORA)
+
+
+def test_a_heads_depth_shrinks_with_the_default_k(tiny, tmp_path):
+    head = save_head("eagle3", tmp_path / "head")
+    args = LORA | {"max_num_batched_tokens": 1024}
+    config = configure(tiny("qwen3"), ssd(head, None), **args)
+    assert config.num_speculative_tokens == config.num_lookahead_tokens == 3
 
 
 def test_relaxed_acceptance_says_that_it_is_lossy(tiny, monkeypatch):

@@ -1,6 +1,7 @@
 """The link to shared drafters, over real sockets."""
 
 import random
+import socket
 import time
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -222,10 +223,20 @@ def test_no_key_or_the_wrong_one_gets_nothing(keep, warnings, monkeypatch, key):
     assert not (stranger.dialers[0].connection or shared.admission.guests)
 
 
+def test_a_port_that_only_hangs_up_is_not_blamed_on_the_key(keep, warnings):
+    """A dying drafter does that, and so does a proxy with none behind it."""
+    proxy = keep(socket.create_server(("127.0.0.1", 0)))
+    proxy.settimeout(30)
+    keep(Worker(f"tcp://127.0.0.1:{proxy.getsockname()[1]}"))
+    for _ in range(2):
+        proxy.accept()[0].close()
+    assert wait_for(lambda: warnings, 30) == ["it cannot be reached"]
+
+
 def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rng, listener = random.Random(0), keep(Listener("ipc://link"))
-    channel = Channel("ipc://link")
+    rng, listener = random.Random(0), keep(Listener("."))
+    channel = Channel(".")
     keep(SimpleNamespace(close=channel.close))
     channel.close, link = lambda: None, SimpleNamespace(connection=None, restarts=0)
     worker, served, faults = Worker(dialers=[link]), 0, 0

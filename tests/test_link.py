@@ -24,12 +24,12 @@ from vllm_ssd.tree.matches import Matches
 
 def test_sending_never_blocks_and_each_client_is_told_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = Channel("ipc://link"), Channel("ipc://link")
+    first, second = Channel("."), Channel(".")
     sent = [Add(0, list(range(500_000)), Sampling()), *[Remove(0)] * 5000]
     for message in sent:  # Nobody listens yet.
         first.send(message)
     second.send(Remove(7))
-    listener, received = Listener("ipc://link"), {}
+    listener, received = Listener("."), {}
     while sum(map(len, received.values())) <= len(sent):
         for client, message in wait_for(lambda: listener.receive(0.1), 10):
             received.setdefault(client, []).append(message)
@@ -47,7 +47,7 @@ import gc
 from vllm_ssd.link.channel import Channel
 from vllm_ssd.link.messages import Remove
 for keep in (False, True):
-    channel = Channel("ipc://nobody")
+    channel = Channel(".")
     channel.send(Remove(0))
     channel.cycle = channel
     channel = keep and channel
@@ -63,8 +63,8 @@ import numpy as np
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import *
 from vllm_ssd.tree.keys import FIRST_KEY, key_after
-fault, _, address, heartbeat, _ = sys.argv[1:]
-listener, seen = Listener(address), 0
+fault, _, folder, heartbeat, _ = sys.argv[1:]
+listener, seen = Listener(folder), 0
 while True:
     os.write(int(heartbeat), b".")
     for client, message in listener.receive(0.05):

@@ -1,4 +1,3 @@
-import itertools
 import math
 import random
 
@@ -9,44 +8,10 @@ import torch
 from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.width import SchedulerFeedback
 from vllm_ssd.drafter.model.draws import truncate
-from vllm_ssd.measure.budget import Budget
-from vllm_ssd.measure.records import Guesses
-from vllm_ssd.measure.table_replay import best_first, replay, replay_trees
 from vllm_ssd.tree.chances import Chances, Evidence
 from vllm_ssd.tree.forest import NONE, Forest
 from vllm_ssd.tree.keys import FIRST_KEY, key_after
 from vllm_ssd.tree.matches import Matches, tail_of
-
-
-def predict(probs, draft, budget):
-    log_probs, candidates = probs.log().sort(descending=True)
-    drafts = torch.tensor([draft + [-1] * (len(probs) - len(draft))])
-    result = best_first(candidates[None], log_probs[None], drafts, budget)
-    rows = zip(*(column[0].tolist() for column in result), strict=True)
-    return {(k, t): math.exp(p) for k, t, p in rows if p > -math.inf}
-
-
-@pytest.mark.parametrize("draft", [[], [2], [0, 3, 1]])
-def test_best_first_is_the_top_of_all_outcomes(draft):
-    torch.manual_seed(len(draft))
-    probs = torch.randn(4, 5).softmax(-1)
-    outcomes = {
-        (k, t): math.prod(float(probs[i, d]) for i, d in enumerate([*draft[:k], t]))
-        for k, t in itertools.product(range(len(draft) + 1), range(5))
-        if draft[k : k + 1] != [t]
-    }
-    assert sum(outcomes.values()) == pytest.approx(1)
-    assert predict(probs, draft, 99) == pytest.approx(outcomes)
-    assert list(predict(probs, draft, 4)) == sorted(outcomes, key=outcomes.get)[:-5:-1]
-
-
-def test_a_replayed_tree_accepts_second_choices():
-    logs = [math.log(0.5), math.log(0.4)]
-    trace = [Guesses([2] * 12, [1] * 12, logs[:1] * 12, [[1, 2]] * 12, [logs] * 12)]
-    assert replay(trace, 2, Budget(4)).tokens == 1
-    # The outcome (2, 2) is the least likely of the four under the two served nodes.
-    assert replay_trees(trace, 2, Budget(4)) == (2, 1, 4, 1)
-    assert replay_trees(trace, 2, Budget(3)).hit_rate == 0
 
 
 @pytest.mark.parametrize(

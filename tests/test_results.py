@@ -1,6 +1,7 @@
 """A bench's figures, ratios, files and plots, from made-up timings."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -17,10 +18,11 @@ SETTINGS = {"model": "a/target", "draft": "a/draft", "max_tokens": 11}
 
 
 def timed(label, *decoding, prompt=1, devices=1, flops=10, counters=(), **fields):
-    """A run whose repeats each decode ten tokens in so many seconds."""
+    """A run whose repeats each decode ten tokens in so many seconds. One time stands
+    for two equal repeats."""
     method, machine = label.split()[0], Machine("GPU", devices, flops, 0)
     repeats = []
-    for seconds in decoding:
+    for seconds in decoding * 2 if len(decoding) == 1 else decoding:
         counted = Counter(seconds=prompt + seconds, decode_seconds=seconds)
         counted.update(decode_tokens=10, **dict(counters))
         answers = [Answer(0, [1] * 11, [prompt, prompt + seconds])]
@@ -81,9 +83,10 @@ def test_stock_is_the_best_of_vllms_methods_for_each_timing(capsys):
         timed("suffix K=8", 3.5),
         timed("ssd K=5", 2, devices=2, flops=40),
     )
-    assert [line for line in said.splitlines() if " is " in line] == [
-        "Decoding: ssd K=5 is 1.50x stock, draft_model K=4 "
-        "(0.75x per device, 0.25x per FLOP).",
+    sentences = [line for line in said.splitlines() if ": ssd K=5 " in line]
+    assert [re.sub(r"from \S+ to \S+; ", "", line) for line in sentences] == [
+        "Decoding: ssd K=5 ties stock, draft_model K=4 "
+        "(1.50x, 0.75x per device, 0.25x per FLOP).",
         "Decoding: ssd K=5 is 4.00x plain (2.00x per device, 0.25x per FLOP).",
         "With the prompt: ssd K=5 is 1.50x stock, suffix K=8 "
         "(0.75x per device, 0.25x per FLOP).",
@@ -105,10 +108,10 @@ def test_each_setting_has_its_own_ratio(capsys):
         timed("suffix", 6, hardware=["equal", "own"]),
         timed("ssd", 3, devices=2, hardware=["own"]),
         timed("ssd", 4, hardware=["equal"], shares_gpu=True),
-    ).split("the drafter on its own hardware")
+    ).split("the drafter on its own hardware", 1)
     assert "had no GPU" not in own
     assert "equal hardware" in equal and "Decoding: ssd is 1.50x" in equal
-    assert "Decoding: ssd is 2.00x stock, suffix (1.00x per device" in own
+    assert "ssd is 2.00x stock, suffix (from 2.00x to 2.00x; 1.00x per device" in own
 
 
 def test_notes_and_text_that_looks_like_markup(capsys):
@@ -133,13 +136,13 @@ def save(folder, *all_results):
 
 def test_report_joins_an_interrupted_run_and_its_sequel(tmp_path, capsys):
     failed = timed("ssd", devices=0, error="killed")
-    first = of(timed("suffix", 2), failed)
-    second = of(timed("suffix", 4, 6), timed("ssd", 1))
+    first = of(timed("suffix", 3.9, 4), failed)
+    second = of(timed("suffix", 4.1), timed("ssd", 1))
     paths = save(tmp_path, first, second)
     code, said = command(capsys, "report", *paths, paths[0])
-    assert code == 0 and "Decoding: ssd is 4.00x stock" in said and "failed" not in said
+    assert code == 0 and "Decoding: ssd is 4.05x stock" in said and "failed" not in said
     (merged,) = saved.merge(map(saved.load, [*paths, *paths]))
-    assert [len(run.repeats) for run in merged.runs] == [3, 1]
+    assert [len(run.repeats) for run in merged.runs] == [4, 2]
 
 
 @pytest.mark.parametrize(
@@ -168,8 +171,8 @@ def test_format_1_opens_whole(tmp_path, capsys):
         assert was.items() <= now.items()
     code, said = command(capsys, "report", FORMAT_1, "--plot", tmp_path / "a.png")
     assert code == 0 and "on its own hardware" in said and "equal hardware" not in said
-    assert "Decoding: ssd K=3 is 2.00x stock, draft_model K=3 (1.00x per device" in said
-    assert "With the prompt: ssd K=3 is 1.50x stock" in said
+    assert re.search(r"Decoding: ssd K=3 .*2\.00x.* 1\.00x per device", said)
+    assert re.search(r"With the prompt: ssd K=3 .*1\.50x", said)
     assert "eagle K=3 failed: no weights" in said
 
 

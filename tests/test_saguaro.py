@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from vllm_ssd.measure.cost import Round, tokens_a_round
+from vllm_ssd.measure.formula import Round, tokens_a_round
 from vllm_ssd.paper.fan_out import Shares, apportion, geometric_shares
 
 

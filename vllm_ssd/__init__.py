@@ -21,7 +21,9 @@ def stats(llm: "LLM") -> dict[str, Any]:
 
 def load_draft(llm: "LLM", model: str | os.PathLike[str]) -> None:
     """Give the drafter the weights of another checkpoint of the same model."""
-    for error in _ask_workers(llm, "ssd_load_draft", os.fspath(model)):
+    from vllm_ssd.config.checks import absolute
+
+    for error in _ask_workers(llm, "ssd_load_draft", absolute(os.fspath(model))):
         raise ValueError(f"The drafter cannot load {model}: {error}")
 
 

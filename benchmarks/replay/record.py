@@ -14,7 +14,7 @@ from vllm_ssd.measure.survey import survey
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CANDIDATES, _MAX_TOKENS = 8, 192
+_MAX_TOKENS = 192
 _PROMPTS = (
     *prompts.BUILT_IN,
     "Why do bridges have expansion joints? Answer for a curious twelve-year-old.",
@@ -43,12 +43,12 @@ def main() -> None:
     spec, arrays = {"method": "ssd", "model": DRAFT}, dict[str, Any]()
     for temperature in (0, 1):
         args = {"enforce_eager": True}
-        found = survey(TARGET, spec, args, asked, _MAX_TOKENS, temperature, _CANDIDATES)
+        found = survey(TARGET, spec, args, asked, _MAX_TOKENS, temperature)
         for number, text in enumerate(found.trace):
             name = f"{temperature}/{number}"
-            arrays[f"{name}/tokens"] = np.array([*text.before, *text.truth], np.uint16)
-            arrays[f"{name}/candidates"] = np.array(text.candidates, np.uint16)
-            arrays[f"{name}/probs"] = np.exp(text.log_probs).astype(np.float16)
+            arrays[f"{name}/tokens"] = np.array(text.tokens, np.uint16)
+            arrays[f"{name}/candidates"] = text.candidates.astype(np.uint16)
+            arrays[f"{name}/probs"] = text.probs.astype(np.float16)
     np.savez_compressed(TRACE, **arrays)
 
 

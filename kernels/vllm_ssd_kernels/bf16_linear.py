@@ -40,6 +40,10 @@ class Bf16Linear:
             memory_format=torch.contiguous_format
         )
 
+    def unpack(self) -> Tensor:
+        pairs = self._weights.transpose(1, 2).flatten(0, 1)
+        return pairs.contiguous().view(torch.bfloat16)
+
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         assert x.dtype == torch.bfloat16 and x.shape[-1] == self._inputs
         x, y = x.contiguous(), x.new_empty(*x.shape[:-1], self._outputs)

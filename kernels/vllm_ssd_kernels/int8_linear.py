@@ -34,6 +34,11 @@ class Int8Linear:
         panels = unsigned.view(-1, native.PANEL, self._inputs // 4, 4)
         self._weights = panels.transpose(1, 2).contiguous()
 
+    def unpack(self) -> Tensor:
+        """The weights as they were rounded."""
+        unsigned = self._weights.transpose(1, 2).reshape(self._outputs, self._inputs)
+        return ((unsigned.float() - 128) * self._scales[:, None]).bfloat16()
+
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         assert x.dtype == torch.bfloat16 and x.shape[-1] == self._inputs
         x, y = x.contiguous(), x.new_empty(*x.shape[:-1], self._outputs)

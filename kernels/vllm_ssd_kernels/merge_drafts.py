@@ -41,6 +41,7 @@ class Slots(NamedTuple):
     text: Tensor  # [slots, tokens]
     lengths: Tensor  # [slots], of the text
     caps: Tensor  # [slots], the most draft tokens that the request allows
+    ends: Tensor  # [slots], the length of the text at which it stops
     branches: Tensor  # [slots], 1 if its draft may be a tree
     drafted_at: Tensor  # [slots], the length of its text then
     tokens: Tensor  # [slots, candidates] int64
@@ -109,7 +110,8 @@ def merge_drafts_torch(
         slots.cells[slot] = torch.tensor([node.cell for node in kept])
         slots.drafted_at[slot] = slots.lengths[slot]
 
-        cap, chances = min(width, int(slots.caps[slot])), dict[int, float]()
+        room = max(0, int(slots.ends[slot] - slots.lengths[slot]) - 1)
+        cap, chances = min(width, int(slots.caps[slot]), room), dict[int, float]()
         for at, (_, path, prior, cell) in nodes.items():
             if prior > 0 and len(path) <= cap and all(a in chances for a in path[:-1]):
                 above = chances[path[-2]] if path[1:] else 1.0

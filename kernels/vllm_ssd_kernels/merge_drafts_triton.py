@@ -34,6 +34,7 @@ def merge_drafts_kernel(
     text: tl.tensor,
     lengths: tl.tensor,
     caps: tl.tensor,
+    stops: tl.tensor,
     branches: tl.tensor,
     drafted_at: tl.tensor,
     last_tokens: tl.tensor,
@@ -145,7 +146,8 @@ def merge_drafts_kernel(
     given_parent = tl.minimum(prior * tl.load(factors + cell), _SUREST)
     logs = tl.log(tl.where(prior > 0, given_parent, 1.0))
     score = tl.sum(tl.where(on_path, logs[None, :], 0.0), axis=1)
-    cap = tl.minimum(width, tl.load(caps + slot))
+    room = tl.maximum(0, tl.load(stops + slot) - tl.load(lengths + slot) - 1)
+    cap = tl.minimum(tl.minimum(width, tl.load(caps + slot)), room)
     gaps = tl.sum((on_path & (prior <= 0)[None, :]).to(tl.int32), axis=1)
     is_live = (gaps == 0) & (place < cap)
     chance = tl.where(is_live, tl.exp(score), 0.0)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 ENGINE = {"dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.2}
 ENGINE["kv_cache_memory_bytes"] = 1 << 26
+GPU_TIMES = "--target-ms 1:25 256:35 --draft-ms 1:1 256:2"
 
 
 def run(tiny, name, *argv, cores=()):
@@ -41,7 +42,8 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
         cores=all_cores,
     )
     assert done.returncode == 1 and "no_such K=3 failed" in done.stdout
-    assert "x plain (" in done.stdout and "x stock, suffix K=3 (" in done.stdout
+    assert " plain (" in done.stdout and " stock, suffix K=3 (" in done.stdout
+    assert done.stdout.count("Verdict for ") == 2
     assert "interpreter" not in done.stdout and "did not keep" not in done.stdout
     capsys.readouterr()
     assert command(capsys, "report", saved) == (0, done.stdout)
@@ -80,7 +82,7 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
 
 @pytest.mark.long
 def test_plan_replays_a_trace_of_the_pair(tiny):
-    done = run(tiny, "plan", "--temperature", "1")
+    done = run(tiny, "plan", "--temperature", "1", *GPU_TIMES.split(), "--budget", "16")
     assert done.returncode == 0 and '"num_speculative_tokens": 3' in done.stdout
     row = next(line.split() for line in done.stdout.splitlines() if "(0." in line)
     # The draft agrees on most tokens, but only if it is given the target's noise.

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support.engines import Engine, generate, proposer_of, ssd, tokens_of, wait_for
+from support.engines import Engine, generate, ssd, tokens_of, wait_for
 from support.models import lora_adapter, random_prompts
 from support.oracle import audit
 
@@ -188,29 +188,3 @@ def test_aborts_leave_nothing_behind(engine, plain):
         llm.llm_engine.step()
 
     wait_for(lambda: engine.run(step) or engine.stats()["draft_kv_usage"] == 0, 10)
-
-
-def warm_the_cache(llm, prompt):
-    """The target pauses after its first chunks, as a large one would take its time."""
-    from vllm import SamplingParams
-
-    core, client = llm.llm_engine, proposer_of(llm).client
-    before = client.stats()["drafter_tokens"]
-    core.add_request("warm", prompt, SamplingParams(max_tokens=1))
-    core.step()
-    # The last token is the tree's root, which is read only once the seed is known.
-    wait_for(lambda: client.stats()["drafter_tokens"] >= before + len(prompt) - 1, 10)
-    while core.has_unfinished_requests():
-        core.step()
-
-
-def test_a_request_for_one_token_warms_the_drafter_but_gets_no_draft(engine):
-    (prompt,) = random_prompts(200, seed=7)
-    engine.tokens(PROMPTS[:1], {"max_tokens": 8})
-    with engine.counting() as grown:
-        engine.run(warm_the_cache, prompt)
-    assert grown["lookups"] == grown["hits"] == grown["drafts"] == 0
-    assert engine.stats()["width"] > 0
-    with engine.counting() as grown:
-        engine.tokens([prompt], {"max_tokens": 6})
-    assert 0 < grown["drafter_tokens"] < 200

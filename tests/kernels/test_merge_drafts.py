@@ -37,6 +37,7 @@ class Request:
             self.guesses[0, 1, CHOICES], self.probs[0, 1, CHOICES] = 5, 0.9
         self.slots = cases.merge_slots(1, self.probs.numel() + 6, "cpu")
         self.slots.caps[0], self.slots.branches[0] = 6, branches
+        self.slots.ends[0] = 99
         self.totals = torch.zeros(2, CELLS)
 
     def draft(self, match, length, sampled=(9,), width=6):
@@ -117,3 +118,10 @@ def test_the_kernel_equals_its_twin(seed):
     torch.testing.assert_close(ours, twins, check_device=False)
     shapes = twins[-1].shapes.numpy()
     assert np.array_equal(shapes, shapes_of(shapes[:, 1:, PARENT].astype(np.int64)))
+
+
+def test_no_draft_is_longer_than_what_the_request_may_still_make():
+    request = Request()
+    request.slots.ends[0] = 4
+    assert len(request.draft([1, 3, 5, 6], 8)) == 2
+    assert request.draft([1, 3, 5, 6], 8, sampled=(1, 3)) == []

@@ -161,7 +161,7 @@ def merge_slots(slots, candidates, device):
     def zeros(dtype, *shape):
         return torch.zeros(slots, *shape, dtype=dtype, device=device)
 
-    by_slot = [zeros(torch.int32) for _ in range(4)]
+    by_slot = [zeros(torch.int32) for _ in range(5)]
     kept = [
         zeros(dtype, candidates) for dtype in (torch.int64, torch.float32, torch.int32)
     ]
@@ -199,6 +199,7 @@ def merge(seed, device):
     slots.lengths.random_(10, 41)
     slots.caps.random_(0, 3 * most)
     slots.branches.bernoulli_(0.7)
+    slots.ends.random_(25, 70)
     slots.priors.uniform_(-0.3, 1).clamp_(min=0)
     slots.priors[:, 4:choices] = 0
     slots.cells.random_(CELLS)

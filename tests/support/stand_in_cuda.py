@@ -4,12 +4,15 @@ Only the driver and the compiled kernels are stood in for. So an engine can be t
 far as its first allocation: its config, its placement and its drafter's config.
 """
 
+import json
 import os
 import pickle
 import shlex
 import sys
 import traceback
+from contextlib import redirect_stdout
 from importlib import import_module
+from io import StringIO
 from types import ModuleType, SimpleNamespace
 
 MEMORY = 80 << 30
@@ -86,6 +89,67 @@ def reason_for_chains(argv, capability):
 
     vars(_machine).update(gpus=1, used={}, capability=capability)
     return _in_a_process(dict(os.environ), reason)
+
+
+def doctor_and_engine(path, env, change):
+    """For one file of `vllm serve --config`: `doctor`'s exit code and output, and what
+    the engine does. That is "trees", "chains: " with the reason, or "refused: "."""
+    vars(_machine).update(gpus=8, used={}, capability=(9, 0))
+    env = dict(os.environ) | env
+    doctor = _in_a_process(env, _doctor, path, change)
+    try:
+        argv = [json.loads(path.read_text())["model"], "--config", str(path)]
+        config, replicas, _ = _in_a_process(env, _front_end, argv)
+        config, _ = _in_a_process(env, _engine, config, 0, replicas)
+        return doctor, _in_a_process(env, _shape, config, change)
+    except RuntimeError as error:
+        return doctor, f"refused: {error}"
+
+
+def _change_the_machine(change):
+    from vllm.platforms import PlatformEnum, current_platform
+
+    from vllm_ssd.compat import versions
+
+    if change == "newer":
+        versions.version = lambda name: "0.99.0"
+    elif change == "another accelerator":
+        type(current_platform)._enum = PlatformEnum.XPU
+
+
+def _doctor(path, change):
+    from vllm_ssd import cli
+    from vllm_ssd.measure import size
+
+    _change_the_machine(change)
+    size.least_bytes = lambda model: 0  # The largest of these models need not fit.
+    with redirect_stdout(StringIO()) as said:
+        return cli.main(["doctor", "--config", str(path)]), said.getvalue()
+
+
+def _shape(pickled, change):
+    """The worker's own checks. One of the target's attention layers is really built."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from vllm_ssd.compat.attention import allow_custom_attention
+    from vllm_ssd.config import checks
+    from vllm_ssd.verify import shape
+
+    config, said = _unpickle(pickled), []
+    _change_the_machine(change)
+    shape.logger.info = lambda text, reason: said.append(reason)
+    checks.check_engine(config)
+    found, model = shape.Shape(config), config.model_config
+    if found._is_wanted:
+        size, heads = model.get_head_size(), model.get_total_num_kv_heads()
+        with set_current_vllm_config(config), set_default_torch_dtype(model.dtype):
+            layer = Attention(heads, size, 1.0, cache_config=config.cache_config)
+        layer.kv_cache = torch.empty(0, 2 * size)
+        found._refuse(allow_custom_attention([layer]))
+    return f"chains: {said[0]}" if said else "trees"
 
 
 def on_gpus(gpus, function, *args):

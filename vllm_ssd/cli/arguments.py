@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ssd import trace
+from vllm_ssd.measure.contenders import HARDWARE
 
 MAX_K = 64
 
@@ -98,6 +99,17 @@ def add_json(parser: argparse.ArgumentParser, what: str) -> None:
 def save_json(path: Path | None, content: dict[str, Any]) -> None:
     if path:
         path.write_text(json.dumps({"format": 1} | content, indent=1) + "\n")
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hardware",
+        nargs="+",
+        choices=HARDWARE,
+        default=list(HARDWARE),
+        help="equal: every method gets the same devices. own: every target does, and "
+        "the drafter of ssd gets more (default: both)",
+    )
 
 
 def add_plot(parser: argparse.ArgumentParser) -> None:

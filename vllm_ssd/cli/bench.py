@@ -11,7 +11,6 @@ from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, whole
 from vllm_ssd.config.options import MAX_BUDGET, METHOD, Options
 from vllm_ssd.measure.contenders import (
-    HARDWARE,
     Contender,
     Head,
     assign_hardware,
@@ -45,14 +44,7 @@ def add_parser(commands: Any) -> None:
         default=_METHODS,
         help="(default: all)",
     )
-    parser.add_argument(
-        "--hardware",
-        nargs="+",
-        choices=HARDWARE,
-        default=list(HARDWARE),
-        help="equal: every method gets the same devices. own: every target does, and "
-        "the drafter of ssd gets more (default: both)",
-    )
+    arguments.add_hardware(parser)
     parser.add_argument(
         "--speculative-config",
         type=arguments.json_object,
@@ -61,7 +53,7 @@ def add_parser(commands: Any) -> None:
         metavar="JSON",
         help=f"one more contender, at each K unless it has {_K}; may be repeated",
     )
-    sweep("-k", whole(MAX_K), [], "draft lengths (default: 3 5; ssd chooses its own)")
+    sweep("-k", whole(MAX_K), [], "draft lengths (default: swept; ssd chooses its own)")
     sweep("--ssd-k", _ssd_k, [], "draft lengths for ssd, or auto, if not those of -k")
     sweep("--budget", whole(MAX_BUDGET), [], "budgets for ssd, in place of auto")
     sweep("--concurrency", whole(4096), [1], "requests at once")
@@ -161,7 +153,9 @@ def contenders(args: argparse.Namespace, head: Head | None = None) -> list[Conte
             label, defaults = _label(config, args.draft), _DEFAULTS.get(method, {})
             if not defaults.keys() & config.keys():
                 config = config | defaults
-            found.append(Contender(method, label, config, sampled))
+            is_swept = not (args.k or _K in given or config.get("method") == METHOD)
+            most = _largest_k(method, head) * is_swept
+            found.append(Contender(method, label, config, sampled, sweeps_to=most))
     if not found:
         raise ValueError("Nothing to run: name --methods or a --speculative-config.")
     return list({one.label: one for one in found}.values())
@@ -197,6 +191,13 @@ def _variants(
     return [
         ({_K: k} if k else {}) | given | extra for k, extra in product(lengths, extras)
     ]
+
+
+def _largest_k(method: str, head: Head | None) -> int:
+    """A head that drafts a block cannot go past it."""
+    if head and head.is_a_block and method == head.method:
+        return head.depth
+    return MAX_K
 
 
 def _ssd_k(text: str) -> int | None:

@@ -62,15 +62,20 @@ def allow_custom_attention(layers: Collection[Any]) -> str | None:
 def expected_obstacle(config: VllmConfig) -> str | None:
     """What `allow_custom_attention` will say, judged before the model is loaded."""
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    size = model.get_head_size()
+    backend = expected_backend(config)
+    return _obstacle(backend, model.get_head_size(), model.dtype, cache_dtype)
+
+
+def expected_backend(config: VllmConfig) -> Any:
+    """If vLLM has none for this model and cache, it raises as it would in the load."""
+    model, cache_dtype = config.model_config, config.cache_config.cache_dtype
     with set_current_vllm_config(config):
-        backend = get_attn_backend(
-            *(size, model.dtype, cache_dtype),
+        return get_attn_backend(
+            *(model.get_head_size(), model.dtype, cache_dtype),
             has_sink=model.hf_text_config.model_type == "gpt_oss",
             use_mm_prefix=model.is_mm_prefix_lm,
             has_sliding_window=bool(model.get_sliding_window()),
         )
-    return _obstacle(backend, size, model.dtype, cache_dtype)
 
 
 def scoring_of(layer: Attention) -> Scoring:
@@ -80,11 +85,6 @@ def scoring_of(layer: Attention) -> Scoring:
         fp8 = Fp8(dtype, *(scale.expand(layer.num_kv_heads) for scale in scales))
     cap = float(impl.logits_soft_cap or 0)
     return Scoring(impl.scale, layer.sliding_window, cap, impl.sinks, fp8)
-
-
-def block_table_in(metadata: Any) -> Tensor:
-    """A backend may split the KV manager's blocks, and then has a table of its own."""
-    return metadata.block_table
 
 
 def writes_cache_in_attention(layer: Attention) -> bool:

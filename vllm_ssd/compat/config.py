@@ -28,6 +28,9 @@ require(
 class MethodConfig(SpeculatorConfig):
     """vLLM's class, with the hooks that `patches/` would add to it."""
 
+    def fit_to_vllm_config(self, config: VllmConfig) -> None:
+        """Called before anything is sized by `num_speculative_tokens`."""
+
     def update_vllm_config(self, config: VllmConfig) -> None:
         """Called before the CUDA graphs are chosen, each time that a config resolves.
 
@@ -62,6 +65,8 @@ def method_of(config: VllmConfig) -> MethodConfig | None:
 
 @wrap(VllmConfig)
 def try_verify_and_update_config(vllms: Any, self: VllmConfig) -> None:
+    if method := method_of(self):
+        method.fit_to_vllm_config(self)
     vllms(self)
     if method := method_of(self):
         method.update_vllm_config(self)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_ssd.compat.check import require, require_in_source, vllm_imports
+from vllm_ssd.compat.check import require, require_in_source, vllm_imports, wrap
 
 with vllm_imports():
     from vllm.model_executor.layers import utils
@@ -32,6 +32,15 @@ def has_cpu_product(layer: Any) -> bool:
 def set_cpu_product(layer: Any, product: Callable[..., Tensor]) -> None:
     """The product is called with the input, the layer's weight and its bias."""
     layer.cpu_linear = product
+
+
+def before_loading_weights(model: Any, hook: Callable[[Any], None]) -> None:
+    """The hook gets the model each time that its `load_weights` is called."""
+
+    @wrap(model)
+    def load_weights(vllms: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(model)
+        return vllms(*args, **kwargs)
 
 
 def may_be_tied(layer: Any) -> bool:

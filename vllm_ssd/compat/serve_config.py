@@ -1,21 +1,28 @@
-"""The YAML file of `vllm serve --config`, read by that command's own parser."""
+"""The config that `vllm serve` would build, and the YAML file of its `--config`."""
 
 from pathlib import Path
 from typing import NoReturn
 
 import yaml
-from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from vllm_ssd.compat.check import vllm_imports
 
 with vllm_imports():
     from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
+
+
+def as_served(args: EngineArgs) -> VllmConfig:
+    """A server's defaults for the batch differ from those of `LLM`."""
+    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def read_engine_args(path: Path, model: str | None) -> AsyncEngineArgs:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,12 +14,15 @@ if find_spec(_ROUTES) is None:
     raise MissingFromVllm(_ROUTES)
 
 
-def is_api_server() -> bool:
-    return _ROUTES in sys.modules
+def on_each_app(hook: Callable[[Any], None]) -> None:
+    """If this process is an API server, the hook gets each FastAPI app. That is before
+    `/metrics` is added, so a route of that name hides vLLM's."""
+    if _ROUTES in sys.modules:
+        _hook_once(hook)
 
 
-def before_metrics_route(hook: Callable[[Any], None]) -> None:
-    """The hook gets each FastAPI app first, so a route that it adds hides vLLM's."""
+@cache
+def _hook_once(hook: Callable[[Any], None]) -> None:
     with vllm_imports():
         from vllm.entrypoints.serve.instrumentator import metrics
         from vllm.v1.engine.core_client import AsyncMPClient

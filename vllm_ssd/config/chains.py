@@ -1,8 +1,10 @@
 """Why a target verifies chains and not trees, as far as its config can tell."""
 
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from vllm import envs
+from vllm.config import CUDAGraphMode
 
 from vllm_ssd.compat import versions
 from vllm_ssd.config.checks import is_delta_net, is_recurrent
@@ -39,6 +41,7 @@ def first(reasons: dict[str, Any]) -> str | None:
 def _of_the_engine(config: "VllmConfig") -> dict[str, Any]:
     parallel, model = config.parallel_config, config.model_config
     spec, passes = config.speculative_config, config.compilation_config.pass_config
+    graphs = config.compilation_config.cudagraph_mode
     context_ranks = parallel.decode_context_parallel_size
     context_ranks *= parallel.prefill_context_parallel_size
     room = min(model.max_model_len, config.scheduler_config.max_num_batched_tokens)
@@ -54,7 +57,10 @@ def _of_the_engine(config: "VllmConfig") -> dict[str, Any]:
         "returned experts or hidden states": config.aux_output_config.enabled,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "elastic expert parallelism": parallel.enable_elastic_ep,
+        "custom logits processors": model.logits_processors
+        or entry_points(group="vllm.logits_processors"),
         "attention fused with quantisation": passes.fuse_attn_quant,
+        "cudagraph_mode FULL": graphs.mixed_mode() == CUDAGraphMode.FULL,
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
         "use_replayssm": config.cache_config.use_replayssm,
         f"num_speculative_tokens above {MAX_TREE_WIDTH}": (

@@ -2,7 +2,11 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING, get_args
+from dataclasses import fields
+from typing import get_args
+
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.platforms import current_platform
 
 from vllm_ssd.compat import versions
 from vllm_ssd.compat.config import (
@@ -12,9 +16,6 @@ from vllm_ssd.compat.config import (
     get_config,
     get_tokenizer,
 )
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
 logger = logging.getLogger("vllm.ssd")
 
@@ -34,6 +35,11 @@ _SPECULATIVE_OPTIONS: dict[str, tuple[tuple, str]] = {
     "rejection_sample_method": (("standard",), _OWN_VERIFIER),
     "prompt_lookup_min": ((None, 0), "it belongs to the method 'ngram'"),
     "prompt_lookup_max": ((None, 0), "it belongs to the method 'ngram'"),
+    **{
+        one.name: ((one.default,), "it belongs to the method 'suffix'")
+        for one in fields(SpeculativeConfig)
+        if one.name.startswith("suffix_")
+    },
 }
 # vLLM's options that only some heads have.
 KEYS_OF_HEADS = (
@@ -46,11 +52,19 @@ _DRAFT_MODEL_OPTIONS: dict[str, tuple[tuple, str]] = {
     "draft_tensor_parallel_size": ((None, 1), _ONE_DEVICE),
     "draft_decode_context_parallel_size": ((None, 1), _ONE_DEVICE),
     "prefill_context_kv_only": ((False,), _FOR_A_HEAD),
+    "parallel_drafting": ((None, False), _FOR_A_HEAD),
     **dict.fromkeys(KEYS_OF_HEADS, ((None,), _FOR_A_HEAD)),
 }
 
 
-def check_speculative_options(spec: "SpeculativeConfig") -> None:
+def refused_keys(is_a_head: bool) -> set[str]:
+    """vLLM's keys that have only their defaults under "ssd"."""
+    if is_a_head:
+        return {*_SPECULATIVE_OPTIONS, "enable_adaptive_verification"}
+    return {*_SPECULATIVE_OPTIONS, *_DRAFT_MODEL_OPTIONS}
+
+
+def check_speculative_options(spec: SpeculativeConfig) -> None:
     if spec.model in get_args(SpeculativeMethod) and not os.path.isdir(spec.model):
         raise ValueError(
             f'{spec.model!r} is a method, and "model" is for a checkpoint. Remove it, '
@@ -59,7 +73,7 @@ def check_speculative_options(spec: "SpeculativeConfig") -> None:
     _refuse(spec, _SPECULATIVE_OPTIONS)
 
 
-def check_draft_model_options(spec: "SpeculativeConfig") -> None:
+def check_draft_model_options(spec: SpeculativeConfig) -> None:
     _refuse(spec, _DRAFT_MODEL_OPTIONS)
     if spec.ssd_options.depth != "auto":
         raise ValueError(
@@ -68,7 +82,7 @@ def check_draft_model_options(spec: "SpeculativeConfig") -> None:
         )
 
 
-def _refuse(spec: "SpeculativeConfig", options: dict[str, tuple[tuple, str]]) -> None:
+def _refuse(spec: SpeculativeConfig, options: dict[str, tuple[tuple, str]]) -> None:
     for name, (allowed, reason) in options.items():
         if (value := getattr(spec, name, None)) not in allowed:
             raise ValueError(
@@ -77,7 +91,7 @@ def _refuse(spec: "SpeculativeConfig", options: dict[str, tuple[tuple, str]]) ->
             )
 
 
-def check_combinations(spec: "SpeculativeConfig") -> None:
+def check_combinations(spec: SpeculativeConfig) -> None:
     """Those of our options with vLLM's."""
     options = spec.ssd_options
     ratio, adaptive = options.verify == "ratio", spec.enable_adaptive_verification
@@ -96,17 +110,32 @@ def check_combinations(spec: "SpeculativeConfig") -> None:
         )
 
 
-def check_engine(config: "VllmConfig") -> None:
+def check_engine(config: VllmConfig) -> None:
     """What is settled only after the speculative config is."""
-    stages = config.parallel_config.pipeline_parallel_size
-    if stages > 1 and not config.scheduler_config.async_scheduling:
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        name = current_platform.device_name
+        raise ValueError(f'The method "ssd" runs on CUDA and CPUs, not on {name}.')
+    parallel, method = (
+        config.parallel_config,
+        config.speculative_config.speculator_config,
+    )
+    if parallel.prefill_context_parallel_size > 1 and (
+        reason := method.pcp_unsupported_reason(parallel)
+    ):
+        raise ValueError(
+            f'The method "ssd" has no prefill context parallelism with this draft. {reason}'
+        )
+    if (
+        parallel.pipeline_parallel_size > 1
+        and not config.scheduler_config.async_scheduling
+    ):
         raise ValueError(
             'The method "ssd" needs async scheduling with pipeline parallelism: '
             "without it vLLM can schedule a draft before the token that it follows."
         )
 
 
-def check_target(target: "ModelConfig") -> None:
+def check_target(target: ModelConfig) -> None:
     if target.enable_trace_replay:
         raise ValueError(
             f'The method "ssd" does not support enable_trace_replay: {_COUPLED}.'
@@ -118,7 +147,7 @@ def check_target(target: "ModelConfig") -> None:
         )
 
 
-def check_pair(spec: "SpeculativeConfig") -> None:
+def check_pair(spec: SpeculativeConfig) -> None:
     target, draft = spec.target_model_config, spec.draft_model_config
     if reason := _why_not_a_draft(spec):
         raise ValueError(f'The method "ssd" cannot draft with {draft.model}: {reason}.')
@@ -126,7 +155,12 @@ def check_pair(spec: "SpeculativeConfig") -> None:
         _check_tokenizers(target, draft)
 
 
-def why_not_a_replacement(draft: "ModelConfig", model: str) -> str | None:
+def absolute(model: str) -> str:
+    """A folder's name as another process would need it. A name on the Hub stays."""
+    return os.path.abspath(model) if os.path.exists(model) else model
+
+
+def why_not_a_replacement(draft: ModelConfig, model: str) -> str | None:
     """Only weights are replaced, so the checkpoint must have the draft's shapes."""
     try:
         config = get_config(model, draft.trust_remote_code).get_text_config()
@@ -139,14 +173,14 @@ def why_not_a_replacement(draft: "ModelConfig", model: str) -> str | None:
     return None
 
 
-def has_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> bool:
+def has_tokenizers(target: ModelConfig, draft: ModelConfig) -> bool:
     files = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
     return not target.skip_tokenizer_init and any(
         file_or_path_exists(draft.model, name, draft.revision) for name in files
     )
 
 
-def _check_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> None:
+def _check_tokenizers(target: ModelConfig, draft: ModelConfig) -> None:
     """An id must mean the same to both. Either may have ids that the other lacks."""
     ours = cached_tokenizer_from_config(target)
     theirs = get_tokenizer(
@@ -172,18 +206,18 @@ def _check_tokenizers(target: "ModelConfig", draft: "ModelConfig") -> None:
     logger.warning("%s Drafts near such special tokens will be rejected.", difference)
 
 
-def is_recurrent(model: "ModelConfig") -> bool:
+def is_recurrent(model: ModelConfig) -> bool:
     layers = getattr(model.hf_text_config, "layer_types", None) or ()
     has_such_layers = not _RECURRENT_LAYERS.isdisjoint(layers)
     return model.is_hybrid or model.has_inner_state or has_such_layers
 
 
-def is_delta_net(model: "ModelConfig") -> bool:
+def is_delta_net(model: ModelConfig) -> bool:
     """A config does not name its recurrent layers, so only known models are trusted."""
     return model.hf_text_config.model_type.startswith(_DELTA_NETS)
 
 
-def _why_not_a_draft(spec: "SpeculativeConfig") -> str | None:
+def _why_not_a_draft(spec: SpeculativeConfig) -> str | None:
     draft = spec.draft_model_config
     if is_recurrent(draft):
         return (

@@ -86,6 +86,7 @@ def _refuse_options(spec: "SpeculativeConfig", method: str) -> None:
         f"num_speculative_tokens above {_MAX_WIDTH}": width > _MAX_WIDTH,
         "draft_temperature_scale": method == NO_HEAD
         and getattr(spec, "draft_temperature_scale", None) is not None,
+        "parallel_drafting": method == NO_HEAD and spec.parallel_drafting,
         "a 'model'": method == NO_HEAD and spec.model is not None,
         "a 'depth'": method == NO_HEAD and options.depth != "auto",
         "'staged': false": method == NO_HEAD and not options.staged,

@@ -14,6 +14,7 @@ AUTO_BUDGET, MAX_BUDGET = 32, 256
 KEY, KEY_FILE = "VLLM_SSD_KEY", "VLLM_SSD_KEY_FILE"  # For a shared drafter.
 HEAD_OPTIONS = ("head", "depth")
 NO_HEAD = "suffix"  # As a `head`, vLLM's name for matches alone.
+HEADS = ("eagle", "eagle3", "mtp", "dflash", "dspark", "dfly", NO_HEAD)
 _MAX_TOP_K = 1_000_000
 _MAX_TIMEOUT_MS = 3_600_000
 _CORES = r"\d{1,4}(-\d{1,4})?"
@@ -88,9 +89,7 @@ class Options:
         f"an integer from 1 to {_MAX_TOP_K}",
         Annotated[int, Meta(ge=1, le=_MAX_TOP_K)],
     )
-    head: str = _choice(
-        "auto", "eagle", "eagle3", "mtp", "dflash", "dspark", "dfly", NO_HEAD
-    )
+    head: str = _choice("auto", *HEADS)
     depth: int | Literal["auto"] = _option(
         "auto", "'auto' or an integer above 0", Annotated[int, Meta(ge=1)]
     )

@@ -36,6 +36,7 @@ class Curve:
         self._seconds = seconds * (1 + _KNOTS / knee)
         self._logs = np.log(self._seconds)
         self._covariance: np.ndarray | None = None  # None until the first time.
+        self.least_rows = math.inf  # That were timed. Below them the curve is a guess.
         self._outlier = 0.0  # The last time's error, if that time was left out.
 
     def __call__(self, rows: Any) -> Any:
@@ -68,6 +69,7 @@ class Curve:
             self._logs += gain * error
             self._covariance = covariance - np.outer(gain, shared)
 
+        self.least_rows = min(self.least_rows, rows)
         # More rows take no less time, and no more than in proportion.
         times = np.minimum.accumulate(np.exp(self._logs[::-1]))[::-1]
         self._seconds = np.minimum.accumulate(times / _KNOTS) * _KNOTS

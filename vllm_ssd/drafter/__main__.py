@@ -12,7 +12,7 @@ from vllm_ssd.link.lifetime import end_with_parent
 from vllm_ssd.link.messages import Failed, Load, Loading
 
 
-def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
+def main(worker_pid: str, folder: str, heartbeat_fd: str, cores: str) -> None:
     # Before any slow import: even a loading or stopped drafter goes with its worker.
     end_with_parent(int(worker_pid))
     if cores:
@@ -24,7 +24,7 @@ def main(worker_pid: str, address: str, heartbeat_fd: str, cores: str) -> None:
             os.write(int(heartbeat_fd), b".")
         return True
 
-    listener = Listener(address)
+    listener = Listener(folder)
     while not (messages := listener.receive(60)):
         pass
     client, load = messages[0]

@@ -119,6 +119,8 @@ class Drafter:
         choices = tokens[:, :1].flatten()  # A copy, since a match may be put first.
         if len(nodes):
             self.grower.add(nodes, tokens, probs)
+        else:
+            self.roster.share_prefixes()
         children = forest.children.take(nodes, axis=0)[:, :CHILDREN]
         seconds = self._clock() - began
         clients.send_nodes(records, children, choices, extras, counts, seconds)

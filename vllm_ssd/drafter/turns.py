@@ -50,7 +50,8 @@ class Turns:
         has_work = clients.count(np.concatenate((behind, trees))) > 0
         if len(trees) and self._nodes_go_first(trees, is_due):
             return Turn(*self._with_backlogs(children), has_work)
-        chunks = self._chunks(behind[backlog[behind].argsort(kind="stable")])
+        readers = self._roster.readers(behind) if len(behind) > 1 else behind
+        chunks = self._chunks(readers[backlog[readers].argsort(kind="stable")])
         got_none = clients.count(np.array(list(chunks), np.int64)) == 0
         clients.prefill_is_due &= got_none & (clients.count(behind) > 0)
         return Turn(chunks, _NOTHING, has_work)

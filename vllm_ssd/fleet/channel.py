@@ -60,15 +60,15 @@ class GuestChannel(Channel):
             self.socket.close(_GOODBYE_MS)
         self._close()  # This waits for any look-up of the host's name.
 
-    def _connect(self, address: str) -> None:
-        _distrust(self.socket, address, MESSAGE_BYTES)
+    def _connect(self, where: str) -> None:
+        _distrust(self.socket, where, MESSAGE_BYTES)
         # Another drafter would know nothing of the requests, so that is a new channel.
         self.socket.reconnect_ivl = -1
         encryption.secure_client(self.socket, self._key)
         self._monitor = self.socket.get_monitor_socket(
             zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED | zmq.Event.CLOSED
         )
-        super()._connect(address)
+        self.socket.connect(where)
 
 
 def _frames(body: bytes) -> list[bytes]:

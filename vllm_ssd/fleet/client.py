@@ -119,7 +119,7 @@ class Fleet:
         if not request.last_round:  # The engine may have been idle, and heard nothing.
             self.listen()
         willing = [member for member in self._members if member.has_room]
-        if willing and request.cap and request not in self._refused:
+        if willing and request.room and request not in self._refused:
             # Engines with one request each would otherwise all choose the first.
             _CHANCE.shuffle(willing)
             if not min(willing, key=lambda member: member.load).takes(request):

@@ -1,12 +1,13 @@
 """Keeps a connection to a drafter that this worker did not start."""
 
 import logging
+import socket
 import threading
 import time
 
 import zmq
 
-from vllm_ssd.fleet.address import key_origin
+from vllm_ssd.fleet.address import host_and_port, key_origin
 from vllm_ssd.fleet.channel import GuestChannel
 from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.messages import Failed, Hello, Ready
@@ -33,6 +34,7 @@ class Dialer:
         is not reported as down before it has been up."""
         self.connection: Connection | None = None
         self.restarts = 0
+        self.fault: str | None = None  # Why it was last down.
         self.has_tried = threading.Event()
         self._address, self._key, self._hello, self._name = address, key, hello, name
         self._was_up, self._closing = False, threading.Event()
@@ -79,7 +81,7 @@ class Dialer:
 
     def _connect(self, channel: GuestChannel) -> None:
         event = channel.event(_CONNECT_SECONDS)
-        if event == zmq.Event.DISCONNECTED:
+        if event == zmq.Event.DISCONNECTED and _is_listening(self._address):
             raise LinkError(
                 "it hung up, as it does unless both sides have the same key. This "
                 f"side has {key_origin()}"
@@ -102,7 +104,7 @@ class Dialer:
         raise LinkError("it does not answer")
 
     def _warn(self, cause: str) -> None:
-        cause = _printable(cause)
+        self.fault = cause = _printable(cause)
         if not (self._closing.is_set() or cause in self._said or len(self._said) > 8):
             self._said.add(cause)
             logger.warning(
@@ -110,6 +112,18 @@ class Dialer:
                 "back. Cause: %s",
                 *(self._name, cause),
             )
+
+
+def _is_listening(address: str) -> bool:
+    """A dying drafter hangs up too, and so does a proxy that has none behind it. Only a
+    live one begins ZeroMQ's greeting. Replicas on one host always have the same key."""
+    if not address.startswith("tcp://"):
+        return False
+    try:
+        with socket.create_connection(host_and_port(address), _CONNECT_SECONDS) as peer:
+            return peer.recv(1) == b"\xff"
+    except OSError:
+        return False
 
 
 def _printable(text: str) -> str:

@@ -45,16 +45,20 @@ class GuestSource(ConnectedSource):
 
     def _connect(self) -> Fleet:
         config, where = self._config, self._where
-        vocab_size = config.model_config.get_vocab_size()
-        traits = traits_of(config) if where.addresses else {}
-        hello = Hello(PROTOCOL, traits, config.num_speculative_tokens, vocab_size)
-        self._dialers = [
-            Dialer(address, key_for(address), hello, address)
-            for address in where.addresses
-        ] or [Dialer(*_meeting(config, where), hello, str(where), is_late=True)]
+        self._dialers = dial(config, where)
         for dialer in self._dialers:
             weakref.finalize(self, dialer.close)
-        return Fleet(self._dialers, vocab_size)
+        return Fleet(self._dialers, config.model_config.get_vocab_size())
+
+
+def dial(config: VllmConfig, where: Placement) -> list[Dialer]:
+    """Begins to call each of the engine's drafters."""
+    vocab_size = config.model_config.get_vocab_size()
+    traits = traits_of(config) if where.addresses else {}
+    hello = Hello(PROTOCOL, traits, config.num_speculative_tokens, vocab_size)
+    if not where.addresses:
+        return [Dialer(*_meeting(config, where), hello, str(where), is_late=True)]
+    return [Dialer(one, key_for(one), hello, one) for one in where.addresses]
 
 
 def _meeting(config: VllmConfig, where: Placement) -> tuple[str, str]:

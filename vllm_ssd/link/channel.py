@@ -3,6 +3,7 @@
 Sending never blocks, which keeps a stopped drafter from stopping the worker.
 """
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -49,6 +50,13 @@ class _End:
         self.socket.close(int(linger * 1000))
         self._close()
 
+    def address_in(self, folder: str) -> str:
+        """Of a socket in this folder. A socket's path may have only 107 bytes, so the
+        folder is reached through a descriptor."""
+        descriptor = os.open(folder, os.O_PATH)
+        self.before_closing.callback(os.close, descriptor)
+        return f"ipc:///proc/self/fd/{descriptor}/link"
+
     def _send(self, *route: bytes, body: bytes) -> None:
         with suppress(zmq.Again):  # The other end has gone, which its watcher reports.
             for client in route:
@@ -73,11 +81,11 @@ def _close(context: zmq.Context, socket: zmq.Socket) -> None:
 
 
 class Channel(_End):
-    """The worker's end."""
+    """The worker's end, for a drafter that listens in a private folder."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, where: str) -> None:
         super().__init__(zmq.DEALER, ToWorker)
-        self._connect(address)
+        self._connect(where)
         self.sent = 0
 
     def send(self, message: Message) -> None:
@@ -88,17 +96,17 @@ class Channel(_End):
         """Whatever has arrived, after waiting up to `timeout` seconds for anything."""
         return [message for _, message in self._receive(timeout)]
 
-    def _connect(self, address: str) -> None:
-        self.socket.connect(address)
+    def _connect(self, where: str) -> None:
+        self.socket.connect(self.address_in(where))
 
 
 class Listener(_End):
     """The drafter's end. Each client is known by the identity that ZeroMQ gives it."""
 
-    def __init__(self, private_address: str | None = None) -> None:
+    def __init__(self, private_folder: str | None = None) -> None:
         super().__init__(zmq.ROUTER, ToDrafter)
-        if private_address:
-            self.socket.bind(private_address)
+        if private_folder:
+            self.socket.bind(self.address_in(private_folder))
 
     def send(self, client: bytes, message: Message) -> None:
         self._send(client, body=encode(message))

@@ -101,7 +101,7 @@ class DrafterClient:
 
     def add(self, request: Request) -> None:
         """The drafter follows the request, unless that wants no drafts."""
-        if request.cap and request.number < 0:
+        if request.room and request.number < 0:
             self.listen()
             self._register(request)
 

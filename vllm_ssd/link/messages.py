@@ -88,6 +88,7 @@ class Load(Message):
     tokenizer: dict[str, Any] = {}
     grammar_switches: dict[str, bool] = {}
     guests: Invitation | None = None  # `num_slots` includes their requests.
+    registered: bytes = b""  # The draft's classes, from `compat/registries.py`.
 
     @property
     def clients(self) -> int:

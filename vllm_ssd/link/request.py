@@ -18,6 +18,7 @@ class Request:
     branches: bool = False  # The target can verify a tree for it, and not just a chain.
     constraints: Constraints | None = None
     cap: int = 2**31 - 1  # The most draft tokens that it wants in a step.
+    end: int = 2**31 - 1  # Its length at `max_tokens`, or 0 if no draft can help it.
     # The rows being verified, without the root.
     draft: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
     tree: TreeCopy = field(default_factory=lambda: TreeCopy(0))
@@ -29,3 +30,8 @@ class Request:
     added_at: int = 0  # The count of messages, with the one that added it.
     arrival: tuple[int, int] = (0, 0)  # The engine's steps by then, and its own tokens.
     last_round: int = 0  # The last that it was in, or 0 before its first.
+
+    @property
+    def room(self) -> int:
+        """The most tokens of its next draft. The target adds one of its own."""
+        return max(0, min(self.cap, self.end - len(self.tokens) - 1))

@@ -75,6 +75,8 @@ class Supervisor:
         self.may_start.set()
         self._load, self._env, self._cores, self._command = load, env, cores, command
         self._load_seconds = _FIRST_LOAD_SECONDS
+        # Relative paths mean what they did at the start, even after a `chdir`.
+        self._cwd = os.path.realpath("/proc/self/cwd")
         self._first_start: Future[Connection] = Future()
         self._began, self._closing = time.monotonic(), threading.Event()
         # The kernel ends the drafter when the thread that started it ends, so every
@@ -125,23 +127,26 @@ class Supervisor:
         """Returns why it ended, and for how many seconds it served."""
         with ExitStack() as stack:
             # Only this user can enter the folder, and it goes once the link is up.
-            folder = tempfile.TemporaryDirectory(prefix="ssd-")
-            address = f"ipc://{stack.enter_context(folder)}/link"
+            base = self._env.get("VLLM_RPC_BASE_PATH")
+            base = base and os.path.join(self._cwd, base)
+            folder = tempfile.TemporaryDirectory(prefix="ssd-", dir=base or None)
+            path = stack.enter_context(folder)
             ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             heartbeat = stack.enter_context(open(ours, "rb", buffering=0))
             with open(theirs, "wb"):
                 cores = ",".join(map(str, self._cores))
                 process = subprocess.Popen(
-                    [*self._command, *map(str, (os.getpid(), address, theirs, cores))],
+                    [*self._command, *map(str, (os.getpid(), path, theirs, cores))],
                     pass_fds=[theirs],
                     env=self._env,
+                    cwd=self._cwd if os.path.isdir(self._cwd) else None,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for the engine to handle.
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)
             stack.callback(setattr, self, "connection", None)
-            connection = self._connect(process, Channel(address), folder.cleanup)
+            connection = self._connect(process, Channel(path), folder.cleanup)
             if self._first_start.done():
                 self.restarts += 1
                 logger.info("SSD drafter (pid %d) is back.", process.pid)

@@ -1,6 +1,8 @@
 """The engines that `bench` races, and the hardware that each of them gets."""
 
+import json
 import math
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +25,7 @@ class Contender(NamedTuple):
     # (("equal", "own"),) is measured once, and (("equal",), ("own",)) twice.
     hardware: tuple[tuple[str, ...], ...] = ()
     is_head: bool = False  # Its method is ours, and it drafts in the target's worker.
+    sweeps_to: int = 0  # The largest K to try it at, if nobody has chosen its K.
 
     @property
     def options(self) -> dict[str, Any] | None:
@@ -47,6 +50,11 @@ class Field(NamedTuple):
 class Head(NamedTuple):
     method: str  # vLLM's name for it, which is "suffix" for matches alone.
     depth: int
+    is_a_block: bool = False
+
+
+def to_paste(config: dict[str, Any]) -> str:
+    return f"--speculative-config {shlex.quote(json.dumps(config))}"
 
 
 def head_of(
@@ -64,7 +72,9 @@ def head_of(
         if "model" not in config:
             raise
         return None  # The engines that this stops will report it, and the rest go on.
-    return Head(spec.method, spec.ssd_depth) if spec.ssd_head else None
+    if not spec.ssd_head:
+        return None
+    return Head(spec.method, spec.ssd_depth, spec.ssd_head.parallel_drafting)
 
 
 def assign_hardware(

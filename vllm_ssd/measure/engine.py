@@ -117,6 +117,8 @@ class TimedEngine:
         grown["target_cpu_seconds"] = self._cpu_seconds() - cpu_seconds
         grown.update(self._counters())
         grown.subtract(before)
+        if self._is_ssd and vllm_ssd.stats(self._llm)["estimated_speedup"] is None:
+            del grown["ssd_plain_seconds"]  # It rests on a guess.
         yield grown
 
     def _forget_if_repeated(self, prompts: set[tuple[int, ...]]) -> None:

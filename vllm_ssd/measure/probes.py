@@ -2,8 +2,8 @@
 
 import os
 import statistics
-import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,10 +12,13 @@ from msgspec.structs import replace
 from vllm.platforms import current_platform
 
 from vllm_ssd.config.options import Options
+from vllm_ssd.config.placement import Placement, place
 from vllm_ssd.drafter.sizes import BLOCK_SIZE
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.measure.engine import TimedEngine
-from vllm_ssd.measure.records import Answer, Guesses, Setting
+from vllm_ssd.measure.records import Answer, Setting
+from vllm_ssd.measure.replay import Text
+from vllm_ssd.tree.grower import CHILDREN
 
 _TIMED_PASSES = 5
 
@@ -24,7 +27,8 @@ class TargetProbe(TimedEngine):
     def __init__(self, model: str, spec: dict[str, Any], args: dict[str, Any]) -> None:
         from vllm.engine.arg_utils import EngineArgs
 
-        from vllm_ssd.config.placement import Placement, place
+        from vllm_ssd.compat.attention import expected_obstacle
+        from vllm_ssd.config import chains, heads
         from vllm_ssd.sources.model import launch
         from vllm_ssd.worker.host import describe_host
 
@@ -32,6 +36,11 @@ class TargetProbe(TimedEngine):
         config = EngineArgs(
             model, speculative_config=spec, **args
         ).create_engine_config()
+        if config.speculative_config.ssd_head:
+            raise ValueError(
+                "plan is for a standalone draft model, and this pair drafts from "
+                f"{heads.describe(config.speculative_config)}. bench can race that."
+            )
         self._placement = Placement(gpu=0)
         if current_platform.is_cpu():
             host = describe_host(config, config.device_config.device)
@@ -39,8 +48,9 @@ class TargetProbe(TimedEngine):
         self._setting = Setting(
             replace(launch.load_message(config, self._placement), options=Options()),
             launch.environment(self._placement),
-            self._placement.cores,
+            self._placement,
             0 if current_platform.is_cpu() else config.parallel_config.world_size,
+            not (chains.reason(config) or expected_obstacle(config)),
         )
         super().__init__(model, None, args)
 
@@ -60,8 +70,6 @@ class TargetProbe(TimedEngine):
             if self._placement.target_cores:
                 cores.borrow(False)
                 beside = self._step_seconds(count, prompt)
-            elif self._placement.cores:
-                beside = float("inf")  # The only core is the drafter's too.
             yield alone, beside
         cores.restore()
 
@@ -77,12 +85,15 @@ class TargetProbe(TimedEngine):
 
 
 class DraftProbe:
-    def __init__(self, load: Load, cores: tuple[int, ...]) -> None:
+    def __init__(self, load: Load, placement: Placement) -> None:
         import torch
 
-        if cores:
-            os.sched_setaffinity(0, cores)
-            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        from vllm_ssd.portable.cores import CoreSwitch
+
+        if placement.cores:
+            os.sched_setaffinity(0, placement.cores)
+            torch.set_num_threads(placement.threads)
+        self._cores = CoreSwitch()
         from vllm_ssd.drafter.model.engine import DraftEngine
         from vllm_ssd.drafter.model.model import DraftModel
 
@@ -94,8 +105,8 @@ class DraftProbe:
         self._model.table.put(0, 0, list(range(1, 1 + blocks)))
 
     def guesses(
-        self, prompt: list[int], answer: list[int], sampling: Sampling, count: int
-    ) -> Iterator[Guesses]:
+        self, prompt: list[int], answer: list[int], sampling: Sampling
+    ) -> Iterator[Text]:
         """What the draft makes of each token of the target's answer but the first."""
         import torch
 
@@ -118,21 +129,40 @@ class DraftProbe:
             hidden = engine.run_sequences(chunk, at, at + BLOCK_SIZE, table, *lengths)
             logits = engine.logits(hidden)[:, : self._load.vocab_size]
             noise = ones * sampling.temperature, ones * (sampling.seed or 0), at
-            tops.append(noised_topk(logits, *noise, count, ones * SHARPNESS))
+            tops.append(noised_topk(logits, *noise, CHILDREN, ones * SHARPNESS))
         self._length = len(text) - 1
         tokens, log_probs = (
             torch.cat(column)[len(prompt) :] for column in zip(*tops, strict=True)
         )
-        columns = tokens[:, 0], log_probs[:, 0], tokens, log_probs
-        lists = [column.tolist() for column in columns]
-        yield Guesses._make((answer[1:], *lists, (*prompt, answer[0])))
+        yield Text(text, tokens.cpu().numpy(), log_probs.exp().double().cpu().numpy())
+
+    def move_to(self, cores: set[int], threads: int) -> Iterator[None]:
+        self._cores.use((cores, threads))
+        yield None
 
     def times(self, rows: list[int]) -> Iterator[float]:
         """A pass over so many nodes, at the end of the last text read."""
         for count in rows:
-            nodes, seconds = min(count, self._model.max_nodes), []
-            for _ in range(2 * _TIMED_PASSES):
-                began = time.perf_counter()
-                self._model.dry_run(nodes, nodes, context=self._length)
-                seconds.append((time.perf_counter() - began) * count / nodes)
-            yield statistics.median(seconds)
+            nodes = min(count, self._model.max_nodes)
+            run = partial(self._model.dry_run, nodes, nodes, context=self._length)
+            yield _median_seconds(run) * count / nodes
+
+    def stock_times(self, rows: list[int]) -> Iterator[float]:
+        """Likewise for so many requests on vLLM's own backend, with no CPU graph."""
+        import torch
+
+        def run(count: int) -> None:
+            zeros = torch.zeros(count, dtype=torch.int64)
+            table = torch.tensor(self._model.table.blocks[:1]).repeat(count, 1)
+            lengths = list(range(count + 1)), [self._length + 1] * count
+            inputs = zeros, zeros + self._length, zeros, table
+            self._engine.logits(self._engine.run_sequences(*inputs, *lengths)).argmax(1)
+
+        for count in rows:
+            yield _median_seconds(partial(run, count))
+
+
+def _median_seconds(function: Callable[[], None]) -> float:
+    return statistics.median(
+        timeit.repeat(function, number=1, repeat=2 * _TIMED_PASSES)
+    )

@@ -10,14 +10,21 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from vllm_ssd.compat.host import cpu_quota
+from vllm_ssd.config.placement import available_cores
+from vllm_ssd.measure import sweep
 from vllm_ssd.measure.contenders import EQUAL, OWN, Contender, Field
 from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.prompts import PromptSet
 from vllm_ssd.measure.records import Answer, Machine
-from vllm_ssd.measure.results import Run, figures
+from vllm_ssd.measure.results import Run, Turn, figures
+from vllm_ssd.measure.yardstick import machine_speed
 
 ENGINE = "vllm_ssd.measure.engine:TimedEngine"
 _WARM_UP_TOKENS = 16
+_BATCHES_A_TURN = 4
+_GPU_HOST_THREADS = 4  # About as many as an engine keeps busy beside a GPU.
+_TIMES = ("seconds", "decode_tokens", "decode_seconds")
 
 
 @dataclass
@@ -50,34 +57,50 @@ class Race:
     """A contender is known by its index, since ours has one label in both settings."""
 
     def __init__(self, field: Field, sets: list[PromptSet], settings: Settings) -> None:
-        self._contenders, self._split = field
+        self._field, self._split = field
         self._sets, self._settings = sets, settings
         loads = product(range(len(sets)), settings.temperatures, settings.concurrencies)
-        hardware = dict.fromkeys(h for one in self._contenders for h in one.hardware)
+        hardware = dict.fromkeys(h for one in self._field for h in one.hardware)
         self._events = list(product([_Load(*load) for load in loads], hardware))
-        self._runs = {
-            (index, load, hardware): self._new_run(one, load, hardware)
-            for index, one in enumerate(self._contenders)
-            for load, hardware in self._events
-            if hardware in one.hardware and (load.temperature or not one.only_sampled)
-        }
-        self.runs = list(self._runs.values())
+        self._contenders: list[Contender] = []  # Those that have been entered.
+        self._runs: dict[tuple[int, _Load, Hardware], Run] = {}
         self._plain: dict[_Load, dict[int, list[int]]] = {}
         self._engines: dict[int, _Entrant] = {}
+        cores = int(min(len(available_cores()), cpu_quota()))
+        self._threads = max(1, cores if self._split else min(cores, _GPU_HOST_THREADS))
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(self._runs.values())
 
     def run(self, save: Callable[[], None]) -> None:
         """An engine that fails is recorded, and the others go on."""
-        size, indices = self._settings.together, range(len(self._contenders))
-        for first in indices[::size]:
-            with ExitStack() as stack:
-                self._start(indices[first:][:size], stack)
+        entering, size = self._field, self._settings.together
+        while entering:
+            indices = self._enter(entering)
+            for first in range(0, len(indices), size):
+                self._race(indices[first:][:size], save)
+            entering = sweep.next_contenders(self._contenders, self.runs)
+
+    def _enter(self, contenders: list[Contender]) -> range:
+        first = len(self._contenders)
+        self._contenders += contenders
+        self._runs |= {
+            (index, load, hardware): self._new_run(one, load, hardware)
+            for index, one in enumerate(contenders, first)
+            for load, hardware in self._events
+            if hardware in one.hardware and (load.temperature or not one.only_sampled)
+        }
+        return range(first, len(self._contenders))
+
+    def _race(self, indices: range, save: Callable[[], None]) -> None:
+        with ExitStack() as stack:
+            self._start(indices, stack)
+            save()
+            for repeat, event in product(range(self._settings.repeats), self._events):
+                self._repeat(repeat, *event)
                 save()
-                for repeat, event in product(
-                    range(self._settings.repeats), self._events
-                ):
-                    self._repeat(repeat, *event)
-                    save()
-            self._engines.clear()
+        self._engines.clear()
 
     def _new_run(self, contender: Contender, load: _Load, hardware: Hardware) -> Run:
         prompts, split = self._sets[load.prompt_set], self._split
@@ -148,30 +171,37 @@ class Race:
         prompts = dict(
             enumerate(prompt_set.tokens[: max(prompt_set.size, concurrency)])
         )
-        turns = [prompts] if concurrency > 1 else [{n: p} for n, p in prompts.items()]
         answers: dict[int, list[Answer]] = {index: [] for index in racing}
         counters: dict[int, Counter] = {index: Counter() for index in racing}
+        turns: dict[int, list[Turn]] = {index: [] for index in racing}
         request = concurrency, self._settings.max_tokens, temperature
         title = f"  {prompt_set.name}, T={temperature:g}, {concurrency} at once"
-        title += f", {' and '.join(hardware)} hardware"
-        total = len(prompts) * len(racing)
-        with tqdm(
-            total=total, desc=f"{title}, repeat {repeat + 1}", unit="answer"
-        ) as bar:
-            for turn, index in product(turns, racing):
+        title += f", {' and '.join(hardware)} hardware, repeat {repeat + 1}"
+        before = machine_speed(self._threads)
+        with tqdm(total=len(prompts) * len(racing), desc=title, unit="answer") as bar:
+            for (number, turn), index in product(_turns(prompts, concurrency), racing):
                 if index not in self._engines:
                     continue
                 try:
                     self._share_out_cores(index, hardware)
-                    remote = self._engines[index].remote
-                    for item in remote.stream("answer", turn, *request):
+                    stream = self._engines[index].remote.stream(
+                        "answer", turn, *request
+                    )
+                    for item in stream:
                         if isinstance(item, Answer):
                             answers[index].append(item)
                             bar.update()
                         else:
-                            counters[index].update(item)
+                            counters[index].update(grown := item)
                 except RuntimeError as error:
                     self._fail(index, error)
+                    continue
+                after = machine_speed(self._threads)
+                tokens = sum(len(one.tokens) for one in answers[index][-len(turn) :])
+                times = {name: grown[name] for name in _TIMES}
+                speed = min(before, after)
+                turns[index].append(Turn(number, tokens, **times, machine=speed))
+                before = after
         length = sum(map(len, prompts.values()))
         for index in filter(self._engines.__contains__, racing):
             run, machine = (
@@ -179,12 +209,13 @@ class Race:
                 self._engines[index].machine,
             )
             if run.speculative_config is None:
-                tokens = {answer.prompt: answer.tokens for answer in answers[index]}
-                self._plain.setdefault(load, tokens)
+                texts = {answer.prompt: answer.tokens for answer in answers[index]}
+                self._plain.setdefault(load, texts)
             run.device, run.devices = machine.device, machine.devices
             run.shares_gpu, plain = machine.shares_gpu, self._plain.get(load)
             if not self._split and self._contenders[index].options is not None:
                 run.hardware = [EQUAL if machine.shares_gpu else OWN]
+            run.turns += turns[index]
             run.repeats.append(
                 figures(answers[index], counters[index], length, machine, plain)
             )
@@ -192,6 +223,17 @@ class Race:
     def _fail(self, index: int, error: Exception) -> None:
         print(f"{self._contenders[index].label} failed: {error}", file=sys.stderr)
         self._engines.pop(index, None)
+        if index >= len(self._field):  # A K that vLLM refuses only ends the sweep.
+            return
         for (contender, _, _), run in self._runs.items():
             if contender == index and len(run.repeats) < self._settings.repeats:
                 run.error = str(error)
+
+
+def _turns(
+    prompts: dict[int, list[int]], concurrency: int
+) -> list[tuple[int, dict[int, list[int]]]]:
+    """Each turn ends with a batch that drains, so under load it has several batches."""
+    size = 1 if concurrency == 1 else _BATCHES_A_TURN * concurrency
+    count, each = max(1, len(prompts) // size), list(prompts.items())
+    return [(number, dict(each[number::count])) for number in range(count)]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from vllm_ssd.config.placement import Placement
 from vllm_ssd.link.messages import Load
 
 
@@ -34,16 +35,6 @@ class Setting(NamedTuple):
 
     load: Load
     env: dict[str, str]
-    cores: tuple[int, ...]
+    placement: Placement
     target_gpus: int
-
-
-class Guesses(NamedTuple):
-    """The draft's view of each token of a text, given the true text before it."""
-
-    truth: list[int]
-    drafted: list[int]
-    log_prob: list[float]  # Its confidence in the drafted token.
-    candidates: list[list[int]]
-    log_probs: list[list[float]]
-    before: tuple[int, ...] = ()  # The prompt, and the first token of its answer.
+    has_trees: bool

@@ -19,12 +19,12 @@ from vllm_ssd.drafter import sizes
 from vllm_ssd.drafter.kv.blocks import BlockTable
 from vllm_ssd.link.messages import Load, Sampling
 from vllm_ssd.link.request import Request
-from vllm_ssd.measure.forecast import Curve
 from vllm_ssd.measure.wire import Pair
 from vllm_ssd.sources.model.meter import Verified
 from vllm_ssd.sources.speedup import StepSize
 
-VOCAB, MAX_LEN, SLOTS = 1 << 17, 4096, 64
+VOCAB, MAX_LEN, SLOTS = 1 << 20, 4096, 64
+Curve = Callable[[float], float]
 _WRONG = 1 << 16  # A useless draft's tokens are the recorded ones plus this.
 
 
@@ -67,6 +67,7 @@ class Situation(NamedTuple):
     stalls: float = 0.0  # The share of passes that take ten times as long.
     pauses: float = 0.0  # The share of steps that take a hundred times as long.
     cap: int = Request.cap  # Each request's `{"ssd": N}`.
+    max_tokens: int | None = None  # Without it, each answer ends unannounced.
 
 
 def accepted_rows(draft: np.ndarray, tokens: list[int]) -> list[int]:
@@ -82,7 +83,7 @@ class RecordedModel:
     """Stands in for `DraftModel`. A node off the true text borrows the scores of the
     true text at its position."""
 
-    mixes_rows, num_blocks = True, 1 << 13
+    mixes_rows = True
 
     def __init__(
         self,
@@ -90,11 +91,13 @@ class RecordedModel:
         is_gpu: bool,
         guess: Callable[[int, int], tuple[np.ndarray, np.ndarray]],
         spend: Callable[[int], object] = lambda rows: None,
+        max_len: int = MAX_LEN,
     ) -> None:
         """`guess` gets a node's seed and position, and `spend` a pass's rows."""
         self.max_tokens, self.max_nodes = (512, 256) if is_gpu else (64, 64)
-        self.limits = sizes.limits(load, sizes.node_count(load), MAX_LEN, not is_gpu)
-        self.table = BlockTable(load.num_slots, MAX_LEN)
+        self.limits = sizes.limits(load, sizes.node_count(load), max_len, not is_gpu)
+        self.table = BlockTable(load.num_slots, max_len)
+        self.num_blocks = 2 * self.table.blocks.size  # It never runs short.
         self._guess, self._spend = guess, spend
 
     def read(self, rows: Any, draws: Any, edits: Any) -> tuple[np.ndarray, ...]:
@@ -129,6 +132,10 @@ class Replay(Pair):
         width: int = 15,
         seed: int = 0,
         kind: Any = None,
+        sizes: tuple[int, int] = (
+            SLOTS,
+            MAX_LEN,
+        ),  # The most requests, and tokens of one.
     ) -> None:
         self.tokens = self.steps = self._first_number = 0
         # This leaves out the target's time on prompts, pauses and the machine's drift,
@@ -144,11 +151,11 @@ class Replay(Pair):
         self._feedback = deque([SchedulerFeedback(width, 8)] * (1 + profile.is_gpu))
         self._busy_seconds = self._look_up_seconds = 0.0
         self._is_waiting = False
-        load = Load({}, options, SLOTS, width, 0, VOCAB, False)
+        load = Load({}, options, sizes[0], width, 0, VOCAB, False)
         knee = 192 if profile.is_gpu else 12
         overlaps = options.overlaps(profile.share)
         fixed = width, options.most_nodes, not profile.is_gpu, overlaps, profile.share
-        model = RecordedModel(load, profile.is_gpu, self._guess, self._spend)
+        model = RecordedModel(load, profile.is_gpu, self._guess, self._spend, sizes[1])
         super().__init__(load, model, Setting(*fixed, knee, knee), kind)
 
     def enter(self, situation: Situation) -> None:
@@ -201,7 +208,7 @@ class Replay(Pair):
         situation = self._situation
         if situation.is_closed and self.running:
             return
-        free = (slot for slot in range(SLOTS) if slot not in self.running)
+        free = (slot for slot in range(self.load.num_slots) if slot not in self.running)
         for slot in itertools.islice(free, situation.batch - len(self.running)):
             number = len(self._texts)
             text = situation.texts[(number - self._first_number) % len(situation.texts)]
@@ -209,6 +216,8 @@ class Replay(Pair):
             self.running[slot] = _Running(number, text, text.prompt_len)
             request = Request(text.tokens[: text.prompt_len], Sampling(0.0, number))
             request.branches, request.cap = self._branches, situation.cap
+            if situation.max_tokens:
+                request.end = text.prompt_len + situation.max_tokens
             self.proposer.add(slot, request)
 
     def _finish(self, slot: int) -> None:

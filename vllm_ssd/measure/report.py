@@ -9,8 +9,10 @@ from rich.table import Table
 from vllm_ssd.advice import advise
 from vllm_ssd.measure import results
 from vllm_ssd.measure.contenders import HARDWARE, OWN
-from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Case, Ratio, Run
+from vllm_ssd.measure.ratios import Judge, Ratio
+from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Run
 from vllm_ssd.measure.saved import Results
+from vllm_ssd.measure.verdicts import verdicts
 
 _HEADINGS = (
     *("decode\ntok/s", "tok/s", "spread", "per\ndevice", "GFLOP\n/token"),
@@ -40,16 +42,17 @@ def make_table(title: str, first: str, *others: str) -> Table:
 
 
 def show(saved: Results) -> None:
-    console = make_console()
+    console, judge = make_console(), Judge(saved.runs)
     console.print(f"{saved.title}\n")
     for case, runs in results.cases(saved.runs):
         best = results.best_of_each_method(runs)
-        table = make_table(_title(case), "* a method's best", *_HEADINGS)
+        title = f"{case.load}, {HARDWARE[case.hardware]}"
+        table = make_table(title, "* a method's best", *_HEADINGS)
         for run in runs:
             table.add_row(f"{'*' if run in best else ' '} {run.label}", *_cells(run))
         console.print(table)
         for timing in (DECODING, WITH_PROMPT):
-            for ratio in results.ratios(runs, timing):
+            for ratio in judge.ratios(runs, timing):
                 console.print(f"{timing.name}: {_describe(ratio)}")
         for line in _estimates(best):
             console.print(line)
@@ -57,18 +60,23 @@ def show(saved: Results) -> None:
     notes = (note for run in saved.runs for note in _notes(run, saved.runs))
     for note in dict.fromkeys(notes):
         console.print(note)
-
-
-def _title(case: Case) -> str:
-    load = f"temperature {case.temperature:g}, {case.concurrency} at once"
-    return f"{case.prompts}, {load}, {HARDWARE[case.hardware]}"
+    for verdict in verdicts(saved.runs):
+        console.print(f"\nVerdict for {verdict}", soft_wrap=True)
 
 
 def _describe(ratio: Ratio) -> str:
     name = f"stock, {ratio.baseline.label}" if ratio.baseline.is_stock else "plain"
     shares = {"device": ratio.per_device, "FLOP": ratio.per_flop}
     each = ", ".join(f"{n:.2f}x per {unit}" for unit, n in shares.items() if n)
-    return f"{ratio.ours.label} is {ratio.speed:.2f}x {name} ({each})."
+    if ratio.was_busy:
+        doubt = "but the machine was busy"
+    elif ratio.interval:
+        doubt = "from {:.2f}x to {:.2f}x".format(*ratio.interval)
+    else:
+        doubt = "in only one turn"
+    if ratio.is_a_tie:
+        return f"{ratio.run.label} ties {name} ({ratio.speed:.2f}x, {doubt}; {each})."
+    return f"{ratio.run.label} is {ratio.speed:.2f}x {name} ({doubt}; {each})."
 
 
 def _estimates(best: list[Run]) -> Iterator[str]:

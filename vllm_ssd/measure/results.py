@@ -1,8 +1,7 @@
-"""From answers to figures, and from figures to ratios. See docs/bench.md."""
+"""From answers to figures. See docs/bench.md."""
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -31,6 +30,18 @@ WITH_PROMPT = Timing(
 )
 
 
+@dataclass(frozen=True)
+class Turn:
+    """Some prompts of one repeat. Its number gives every engine the same ones."""
+
+    number: int
+    tokens: float
+    seconds: float
+    decode_tokens: float
+    decode_seconds: float
+    machine: float = 0.0  # Its `machine_speed` around the turn.
+
+
 @dataclass
 class Run:
     """One engine on one set of prompts, at one load and temperature."""
@@ -49,6 +60,7 @@ class Run:
     prompts: str = ""
     prompts_digest: str = ""
     target_cores: int | None = None  # Those that a CPU target was to keep to.
+    turns: list[Turn] = field(default_factory=list)  # Of all its repeats.
 
     def values(self, name: str) -> list[float]:
         return [value for one in self.repeats if (value := one.get(name)) is not None]
@@ -62,7 +74,7 @@ class Run:
     @property
     def spread(self) -> float | None:
         speeds = self.values(WITH_PROMPT.speed)
-        return _ratio(max(speeds) - min(speeds), self.speed()) if speeds[1:] else None
+        return divide(max(speeds) - min(speeds), self.speed()) if speeds[1:] else None
 
     @property
     def is_stock(self) -> bool:
@@ -78,13 +90,10 @@ class Case(NamedTuple):
     concurrency: int
     hardware: str
 
-
-class Ratio(NamedTuple):
-    ours: Run
-    baseline: Run
-    speed: float
-    per_device: float | None
-    per_flop: float | None
+    @property
+    def load(self) -> str:
+        sampling = f"temperature {self.temperature:g}"
+        return f"{self.prompts}, {sampling}, {self.concurrency} at once"
 
 
 def figures(
@@ -113,20 +122,20 @@ def figures(
         "tokens": tokens,
         "tokens_per_second": speed,
         "tokens_per_second_per_device": speed / machine.devices,
-        "decode_tokens_per_second": _ratio(
+        "decode_tokens_per_second": divide(
             counters["decode_tokens"], counters["decode_seconds"]
         ),
-        "flops_per_token": _ratio(work, decoded),
-        "flops_per_token_with_prompt": _ratio(work + prompt_work, tokens),
-        "drafter_tokens_per_token": _ratio(draft_rows, machine.draft_flops and decoded),
+        "flops_per_token": divide(work, decoded),
+        "flops_per_token_with_prompt": divide(work + prompt_work, tokens),
+        "drafter_tokens_per_token": divide(draft_rows, machine.draft_flops and decoded),
         "target_cores_used": counters["target_cpu_seconds"] / counters["seconds"]
         or None,
         "ttft_ms_median": _percentile(firsts, 50),
         "ttft_ms_p99": _percentile(firsts, 99),
         "itl_ms_median": _percentile(gaps, 50),
         "itl_ms_p99": _percentile(gaps, 99),
-        "ms_per_token": _ratio(1000 * sum(gaps), decoded),
-        "tokens_per_round": _ratio(decoded, len(gaps)),
+        "ms_per_token": divide(1000 * sum(gaps), decoded),
+        "tokens_per_round": divide(decoded, len(gaps)),
         "answers": len(answers),
         "same_as_plain": same,
         "drafter_down": counters["ssd_misses_drafter_down"],
@@ -163,25 +172,7 @@ def main_timing(runs: list[Run]) -> Timing:
     return DECODING if all(run.speed(DECODING) for run in runs) else WITH_PROMPT
 
 
-def ratios(runs: list[Run], timing: Timing) -> Iterator[Ratio]:
-    """The best `ssd` of one case, over the best of vLLM's methods and over plain."""
-
-    def best(candidates: list[Run]) -> Run | None:
-        timed = (run for run in candidates if run.speed(timing))
-        return max(timed, key=lambda run: run.speed(timing), default=None)
-
-    ours = best([run for run in runs if run.method == METHOD])
-    stock = best([run for run in runs if run.is_stock])
-    plain = best([run for run in runs if run.speculative_config is None])
-    for baseline in (stock, plain):
-        if ours and baseline:
-            speed = ours.speed(timing) / baseline.speed(timing)
-            per_device = _ratio(speed * baseline.devices, ours.devices)
-            per_flop = _ratio(baseline.median(timing.flops), ours.median(timing.flops))
-            yield Ratio(ours, baseline, speed, per_device, per_flop)
-
-
-def _ratio(a: float | None, b: float | None) -> float | None:
+def divide(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 

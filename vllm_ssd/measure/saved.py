@@ -117,7 +117,9 @@ def _add(runs: dict[str, Run], run: Run) -> None:
         # One file may be a later copy of another, whose repeats then count once.
         repeats = known.repeats + [r for r in run.repeats if r not in known.repeats]
         measured = run if run.repeats else known
-        run = replace(measured, repeats=repeats, error=known.error and run.error)
+        turns = known.turns + [turn for turn in run.turns if turn not in known.turns]
+        error = known.error and run.error
+        run = replace(measured, repeats=repeats, turns=turns, error=error)
     runs[key] = run
 
 
@@ -127,7 +129,8 @@ def _key(*parts: Any) -> str:
 
 def _check_figures(runs: list[Run]) -> None:
     for run in runs:
-        for name, value in (item for one in run.repeats for item in one.items()):
+        figures = *run.repeats, *map(vars, run.turns)
+        for name, value in (item for one in figures for item in one.items()):
             if value is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{run.label} has {name} = {value}")
 

@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from vllm_ssd.link.messages import Sampling
-from vllm_ssd.measure.forecast import Curve, Forecast
+from vllm_ssd.measure.contenders import EQUAL, OWN
+from vllm_ssd.measure.costs import Costs, Curve, on_gpus
 from vllm_ssd.measure.process import Remote
-from vllm_ssd.measure.records import Answer, Guesses
+from vllm_ssd.measure.records import Answer, Setting
+from vllm_ssd.measure.replay import Text
 
 _MAX_PROMPTS = 16
-_CPU_ROWS, _GPU_ROWS = [1, 4, 8, 16, 32], [1, 8, 32, 128, 256]
+_CPU_ROWS, _GPU_ROWS = [1, 2, 4, 8, 16, 32], [1, 8, 32, 128, 256]
+_ROUNDS = 3  # Over all sizes, so that a slow moment does not bend the curve.
 
 
 class Survey(NamedTuple):
-    trace: list[Guesses]
-    forecast: Forecast
-    target_gpus: int  # 0 on a CPU.
+    trace: list[Text]
+    costs: dict[str, Costs]  # By hardware setting. The first is an engine's default.
+    width: int  # The K that `ssd` would have.
+    has_trees: bool
 
 
 def survey(
@@ -28,7 +32,6 @@ def survey(
     prompts: list[list[int]],
     max_tokens: int,
     temperature: float,
-    candidates: int,
 ) -> Survey:
     """The models are loaded one after the other, so that one GPU is enough."""
     chosen = dict(enumerate(prompts[:: -(-len(prompts) // _MAX_PROMPTS)]))
@@ -36,8 +39,7 @@ def survey(
     args = {"max_model_len": -(-needed // 256) * 256} | engine_args
     args["max_num_seqs"] = _GPU_ROWS[-1]
     print("Loading the target", file=sys.stderr)
-    probe = "vllm_ssd.measure.probes:TargetProbe"
-    with Remote(probe, model, spec, args) as target:
+    with Remote("vllm_ssd.measure.probes:TargetProbe", model, spec, args) as target:
         (setting,) = target.stream("setting")
         rows = _GPU_ROWS if setting.target_gpus else _CPU_ROWS
         items = target.stream("answer", chosen, len(chosen), max_tokens, temperature)
@@ -49,21 +51,44 @@ def survey(
             raise ValueError(
                 "No answer had a second token, so there is nothing to draft."
             )
-        timing = target.stream("times", rows, prompts[0][:2])
-        times = list(tqdm(timing, "  pass times", len(rows)))
+        timing = target.stream("times", rows * _ROUNDS, prompts[0][:2])
+        times = list(tqdm(timing, "  pass times", len(rows) * _ROUNDS))
+        alone, beside = (_curve(rows, column) for column in zip(*times, strict=True))
     print("Loading the draft", file=sys.stderr)
     probe = "vllm_ssd.measure.probes:DraftProbe"
-    with Remote(probe, setting.load, setting.cores, env=setting.env) as draft:
-        trace: list[Guesses] = []
-        for text in texts:
+    with Remote(probe, setting.load, setting.placement, env=setting.env) as draft:
+        trace: list[Text] = []
+        for text in sorted(texts):
             sampling = Sampling(temperature, text.prompt)
-            trace += draft.stream(
-                "guesses", chosen[text.prompt], text.tokens, sampling, candidates
-            )
-        draft_times = list(draft.stream("times", rows))
-    forecast = Forecast(
-        Curve({n: alone for n, (alone, _) in zip(rows, times, strict=True)}),
-        Curve(dict(zip(rows, draft_times, strict=True))),
-        min(1.0, statistics.median(alone / beside for alone, beside in times)),
-    )
-    return Survey(trace, forecast, setting.target_gpus)
+            trace += draft.stream("guesses", chosen[text.prompt], text.tokens, sampling)
+        passes = _curve(rows, list(draft.stream("times", rows * _ROUNDS)))
+        if setting.target_gpus:
+            costs = on_gpus(alone, passes, setting.target_gpus)
+        else:
+            costs = _on_cores(draft, setting, alone, beside, passes)
+    return Survey(trace, costs, setting.load.width, setting.has_trees)
+
+
+def _on_cores(
+    draft: Remote, setting: Setting, alone: Curve, beside: Curve, passes: Curve
+) -> dict[str, Costs]:
+    def timed(method: str, cores: set[int], threads: int) -> Curve:
+        list(draft.stream("move_to", cores, threads))
+        return _curve(_CPU_ROWS, list(draft.stream(method, _CPU_ROWS * _ROUNDS)))
+
+    split = setting.placement
+    threads = split.threads + split.target_threads
+    whole = {*split.cores, *split.target_cores}, threads
+    lent, stock = timed("times", *whole), timed("stock_times", *whole)
+    speedup = statistics.median(passes(rows) / lent(rows) for rows in _CPU_ROWS)
+    costs = {EQUAL: Costs(alone, passes, stock, 0, split.threads / threads, speedup)}
+    if split.target_cores:
+        stock = timed("stock_times", set(split.target_cores), split.target_threads)
+        costs[OWN] = Costs(beside, passes, stock, 0)
+    return costs
+
+
+def _curve(rows: list[int], seconds: Any) -> Curve:
+    """`seconds` has a time for each of `rows`, in each round."""
+    each = [statistics.median(seconds[at :: len(rows)]) for at in range(len(rows))]
+    return Curve(dict(zip(rows, each, strict=True)))

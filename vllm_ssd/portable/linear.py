@@ -1,12 +1,10 @@
 """Linear layers on packed weights, which halves a decode step."""
 
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +14,11 @@ from vllm_ssd.compat.cpu_linear import has_cpu_product, may_be_tied, set_cpu_pro
 from vllm_ssd_kernels.bf16_linear import Bf16Linear
 from vllm_ssd_kernels.int8_linear import Int8Linear
 
-Product = Callable[[Tensor, Tensor | None], Tensor]  # (input, bias) -> output
+
+class Product(Protocol):
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+    def unpack(self) -> Tensor: ...
+
 
 # Called before each product, for code that changes the thread count as a pass runs.
 pacers: list[Callable[[], None]] = []
@@ -28,7 +30,7 @@ _MIN_ROWS = 4
 
 # Inductor rejects a packed weight that is not a constant. So a compiled graph holds
 # only a handle, as a tensor input, which keeps cached graphs valid in a new process.
-_products: dict[int, Product] = {}
+_products: dict[int, Callable[[Tensor, Tensor | None], Tensor]] = {}
 _handles = itertools.count()
 _packed: "weakref.WeakKeyDictionary[Any, _PackedLinear]" = weakref.WeakKeyDictionary()
 
@@ -57,32 +59,27 @@ def pack_linear_layers(
     for layer in filter(has_cpu_product, layers):
         # vLLM empties the weights that a head will not use.
         if layer.weight.numel() and (product := pack(layer.weight)):
-            _packed[layer] = _PackedLinear(product, layer.weight.shape, pack)
-            _use_packed(layer)
+            _packed[layer] = _PackedLinear(layer, product, pack)
+
+
+def unpack_weights(model: Module) -> None:
+    """Gives the layers plain weights again, which can be written. Each is packed anew
+    when it is next used."""
+    for layer in model.modules():
+        if layer in _packed:
+            _packed[layer].unpack()
 
 
 @contextmanager
-def replacing_weights(model: Module) -> Iterator[None]:
-    """The block may write the model's weights, and those that it does are repacked."""
-    layers: list[Any] = [layer for layer in model.modules() if layer in _packed]
-    # After a reload has failed, vLLM leaves weights on the meta device until the next.
-    for layer in layers:
-        if not (may_be_tied(layer) or layer.weight.is_meta):
-            layer.weight.data = layer.weight.new_empty(_packed[layer].shape)
-            layer.weight.data[0, 0] = math.nan  # It stays if the layer gets no weights.
+def reloading(model: Module) -> Iterator[None]:
+    """For vLLM's reload, which also sets each layer's product back to its own."""
+    unpack_weights(model)
     try:
         yield
     finally:
-        for layer in (layer for layer in layers if not layer.weight.is_meta):
-            if not layer.weight.data[0, 0].isnan():
-                _packed[layer].repack(layer.weight.data)
-            _use_packed(layer)
-
-
-def _use_packed(layer: Any) -> None:
-    set_cpu_product(layer, _packed[layer])
-    if not may_be_tied(layer):
-        layer.weight.data = layer.weight.new_empty(0)
+        for layer in model.modules():
+            if layer in _packed:
+                set_cpu_product(layer, _packed[layer])
 
 
 def pack_for_onednn(weight: Tensor) -> Product | None:
@@ -97,32 +94,58 @@ def pack_for_onednn(weight: Tensor) -> Product | None:
     }
     if not supported.get(weight.dtype):
         return None
-    return partial(_onednn_product, mkldnn._reorder_linear_weight(weight, _ROWS_HINT))
+    return _OneDnnLinear(weight)
 
 
-def _onednn_product(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    rows = x.numel() // x.shape[-1]
-    if rows >= _MIN_ROWS:
-        return multiply(x, weight, bias, "none", [], "")
-    padded = torch.constant_pad_nd(x.flatten(0, -2), (0, 0, 0, _MIN_ROWS - rows))
-    product = multiply(padded, weight, bias, "none", [], "")
-    return product[:rows].view(*x.shape[:-1], product.shape[-1])
+class _OneDnnLinear:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_HINT)
+
+    def unpack(self) -> Tensor:
+        return self._weight.to_dense()
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        rows = x.numel() // x.shape[-1]
+        if rows >= _MIN_ROWS:
+            return multiply(x, self._weight, bias, "none", [], "")
+        padded = torch.constant_pad_nd(x.flatten(0, -2), (0, 0, 0, _MIN_ROWS - rows))
+        product = multiply(padded, self._weight, bias, "none", [], "")
+        return product[:rows].view(*x.shape[:-1], product.shape[-1])
 
 
 class _PackedLinear:
-    def __init__(
-        self, product: Product, shape: torch.Size, pack: Callable[[Tensor], Any]
-    ) -> None:
-        handle = next(_handles)
-        _products[handle] = product
-        weakref.finalize(self, _products.pop, handle)
-        self.handle, self.out_features = torch.tensor(handle), shape[0]
-        self.shape, self._pack = shape, pack
+    """Its handle never changes, since compiled graphs hold it."""
 
-    def repack(self, weight: Tensor) -> None:
-        """The handle stays, since compiled graphs hold it."""
-        _products[int(self.handle)] = self._pack(weight)
+    def __init__(
+        self, layer: Any, product: Product, pack: Callable[[Tensor], Any]
+    ) -> None:
+        self._number, self._layer, self._pack = next(_handles), weakref.ref(layer), pack
+        self.handle, self.shape = torch.tensor(self._number), layer.weight.shape
+        self.out_features = self.shape[0]
+        self._product: Product | None = None
+        weakref.finalize(layer, _products.pop, self._number)
+        set_cpu_product(layer, self)
+        self._use(product)
+
+    def unpack(self) -> None:
+        layer: Any = self._layer()
+        if self._product and not may_be_tied(layer):
+            with torch.inference_mode(False):
+                layer.weight.data = self._product.unpack()
+        self._product, _products[self._number] = None, self._pack_and_multiply
+
+    def _pack_and_multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        layer: Any = self._layer()
+        with torch.inference_mode(False):
+            self._use(product := self._pack(layer.weight.data))
+        return product(x, bias)
+
+    def _use(self, product: Product) -> None:
+        layer: Any = self._layer()
+        self._product = _products[self._number] = product
+        if not may_be_tied(layer):
+            layer.weight.data = layer.weight.new_empty(0)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.portable.linear(x, self.handle, bias, self.out_features)

@@ -9,9 +9,9 @@ from vllm.config import CompilationMode
 
 from vllm_ssd.compat.cpu_worker import UncompiledCPUWorker  # isort: skip
 from vllm_ssd.compat.check import overrides
-from vllm_ssd.compat.cpu_linear import avoid_compiled_products
+from vllm_ssd.compat.cpu_linear import avoid_compiled_products, before_loading_weights
 from vllm_ssd.compat.host import cpu_quota
-from vllm_ssd.portable.linear import pack_models, replacing_weights
+from vllm_ssd.portable.linear import pack_models, reloading, unpack_weights
 
 _DEFAULT_KV_BYTES = 2 << 30
 # Compiling needs one pass of any size; vLLM's profile run takes the largest.
@@ -47,6 +47,8 @@ class PortableWorker(UncompiledCPUWorker):
         super().load_model(**kwargs)
         torch.set_num_threads(threads)  # vLLM leaves one, as suits a GPU's host.
         self.pack_weights()
+        for model in filter(None, self.models()):
+            before_loading_weights(model, unpack_weights)
         if self.model_config.is_hybrid:  # Its layers are slow to import.
             from vllm_ssd.portable.delta_net import use_pytorch
 
@@ -56,7 +58,7 @@ class PortableWorker(UncompiledCPUWorker):
         pack_models(*self.models())
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with replacing_weights(self.get_model()):
+        with reloading(self.get_model()):
             super().reload_weights(*args, **kwargs)
 
     def determine_available_memory(self) -> int:

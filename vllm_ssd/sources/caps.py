@@ -1,4 +1,4 @@
-"""A request's own limit on its draft tokens, which it gives as `{"ssd": N}`."""
+"""A request's own limits on its drafts: `{"ssd": N}`, and where it must end."""
 
 import logging
 import reprlib
@@ -23,6 +23,13 @@ def cap_of(params: SamplingParams, most: int) -> int:
         except (msgspec.ValidationError, UnicodeError):
             _warn_once(reprlib.repr(extra[METHOD]))
     return most
+
+
+def end_of(params: SamplingParams, prompt_len: int, max_model_len: int) -> int:
+    """The length at which the request stops, or 0 if it has no use for drafts. Its
+    prompt gives the first token, and the last takes a step with or without one."""
+    end = min(prompt_len + int(params.max_tokens or max_model_len), max_model_len)
+    return end if end > prompt_len + 2 else 0
 
 
 @lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """The estimated speed-up over plain decoding. See docs/metrics.md."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ssd.control.curve import Curve
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from vllm_ssd.compat.runner import InputBatch
 
 _MEMORY = 200  # In steps.
+# The steps to wait for a narrow one to come by itself, and the most to ask for then.
+_WAIT_STEPS, _PLAIN_STEPS = 8, 8
 
 
 class StepSize(NamedTuple):
@@ -28,14 +31,30 @@ class StepSize(NamedTuple):
 
 
 class Speedup:
+    """A plain step's time is the measured step's, scaled by the curve's shape. So the
+    machine's drift cancels, and a step with no draft rows counts as it was."""
+
     def __init__(self, step_seconds: Curve, counters: Counters) -> None:
         self._step_seconds, self._counters = step_seconds, counters
         self._plain, self._spent = EMA(0.0, _MEMORY), EMA(0.0, _MEMORY)
+        # For each power of two of the batch size, the steps that had no plain step to
+        # be compared with.
+        self._guessed = Counter[int]()
+        self._unknown: int | None = None  # That power, if the last step was such a one.
 
     @property
     def estimate(self) -> float | None:
         spent = self._spent.mean
-        return float(self._plain.mean / spent) if spent else None
+        is_known = spent and self._unknown is None
+        return float(self._plain.mean / spent) if is_known else None
+
+    def asks_for_a_plain_step(self) -> bool:
+        """While wide drafts pay, the rule never times one. So a few are asked for, once
+        for each size of batch. Call this once in each step."""
+        if self._unknown is None:
+            return False
+        self._guessed[self._unknown] += 1
+        return 0 < self._guessed[self._unknown] - _WAIT_STEPS <= _PLAIN_STEPS
 
     def observe(self, plain: float, spent: float) -> None:
         """The seconds that plain decoding would have taken, and those that we took."""
@@ -43,13 +62,23 @@ class Speedup:
         self._spent.observe(spent)
 
     def count_step(
-        self, size: StepSize, accepted: int, verifying: float, drafting: float
+        self,
+        size: StepSize,
+        accepted: int,
+        verifying: float,
+        drafting: float,
+        lost: float = 0.0,  # Of `verifying`, what the drafter took.
     ) -> None:
         step, counters = self._step_seconds, self._counters
         # Plain decoding would have spent as long on the prompts.
-        prompts = step(size.rows + size.prompt_rows) - step(size.rows)
-        plain = float(step(size.decoding) * (1 + accepted / size.decoding) + prompts)
-        self.observe(plain, verifying + drafting)
+        whole = step(size.rows + size.prompt_rows)
+        plain = step(size.decoding) * (1 + accepted / size.decoding)
+        plain = float((plain + whole - step(size.rows)) * (verifying - lost) / whole)
+        is_timed = step.least_rows <= 2 * (size.decoding + size.prompt_rows)
+        is_known = is_timed or size.rows == size.decoding
+        self._unknown = None if is_known else size.decoding.bit_length()
+        if is_known:
+            self.observe(plain, verifying + drafting)
         if not size.prompt_rows:
             counters.steps += 1
             counters.verify_seconds += float(verifying)

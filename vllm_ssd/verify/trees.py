@@ -15,7 +15,6 @@ from torch import Tensor
 
 from vllm_ssd.compat.attention import (
     CustomAttention,
-    block_table_in,
     scoring_of,
     write_cache,
     writes_cache_in_attention,
@@ -121,7 +120,8 @@ class Trees:
         mixed = None
         if len(rows) < batch.num_tokens:
             (drafted,) = np.repeat(counts > 1, counts).nonzero()
-            mixed = _Mixed(rows, async_tensor_h2d(drafted, device=self._device))
+            drafted = async_tensor_h2d(drafted, device=self._device)
+            mixed = _Mixed(rows, drafted, rows[drafted])
         ours: dict[str, Any] = {}
         if self._recurrence:
             ours = self._recurrence.prepare(rows, shapes[:, PARENT], metadata)
@@ -129,7 +129,8 @@ class Trees:
             made: dict[int, _Attention] = {}  # Most layers share their metadata.
             for name in group:
                 if id(theirs := metadata[name]) not in made:
-                    table, slots = block_table_in(theirs), own_slots[index]
+                    # A backend may split vLLM's blocks, and so has its own table.
+                    table, slots = theirs.block_table, own_slots[index]
                     layout = TreeLayout(*runs, table, shared_len, own_len, slots)
                     made[id(theirs)] = _Attention(layout, written[index], mixed, theirs)
                 ours[name] = made[id(theirs)]
@@ -197,6 +198,7 @@ class _Mixed(NamedTuple):
 
     rows: Tensor  # The verified rows. A prompt's last is among them.
     drafted: Tensor  # Which of those belong to a request with a draft.
+    drafted_rows: Tensor
 
 
 @dataclass
@@ -223,8 +225,8 @@ class _Attention(CustomAttention):
         else:  # The backend serves the prompts, and its other rows are replaced.
             inputs = layer, query, key, value, cache, self.backend_metadata
             layer.impl.forward(*inputs, output=output)
-            rows, drafted = self.mixed
+            rows, drafted, drafted_rows = self.mixed
             verified = torch.empty_like(output[:count])
             tree_attention(query[rows], *args, verified)
             # A prompt's row may see more than ours would, as within an image.
-            output[rows[drafted]] = verified[drafted]
+            output[drafted_rows] = verified[drafted]

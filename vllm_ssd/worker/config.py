@@ -3,11 +3,13 @@
 import copy
 import secrets
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.platforms import current_platform
 
+from vllm_ssd.compat import server
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.config import DraftModelSpeculatorConfig, SpeculatorConfig
 from vllm_ssd.compat.heads import stock_spec
@@ -57,7 +59,8 @@ class SSDConfig(Steering, DraftModelSpeculatorConfig):
             from vllm_ssd.fleet.address import key_for
 
             key_for(address)  # A missing key is refused before the models load.
-        if spec.num_speculative_tokens is None:
+        spec.ssd_has_default_width = spec.num_speculative_tokens is None
+        if spec.ssd_has_default_width:
             spec.num_speculative_tokens = default_width(spec)
 
         # Only the checkpoint can tell a head, so it is first read as a draft model.
@@ -81,7 +84,7 @@ class SSDConfig(Steering, DraftModelSpeculatorConfig):
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         parallel = spec.target_parallel_config
         extension.attach(parallel)
-        metrics.attach()
+        server.on_each_app(_extend_the_api_server)
         # Each replica of a dense model is later told that it is the only one.
         spec.ssd_replicas = max(parallel.data_parallel_size_local, envs.VLLM_DP_SIZE)
         spec.ssd_users_scheduler = None
@@ -120,6 +123,11 @@ class HeadConfig(Steering):
     def _stock(self) -> Any:
         spec = self.spec_config
         return spec.ssd_head(stock_spec(spec, spec.ssd_depth))
+
+
+def _extend_the_api_server(app: Any) -> None:
+    import_module("vllm_ssd.compat.responses")
+    metrics.add_route(app)
 
 
 @cache

@@ -31,9 +31,6 @@ def describe_host(
     )
     if device.type == "cpu":
         return host
-    if not current_platform.is_cuda():
-        name = current_platform.device_name  # ROCm's device type is "cuda".
-        raise ValueError(f'The method "ssd" runs on CUDA and CPUs, not on {name}.')
     visible = range(current_platform.device_count())
     usable = list(visible)
     if spec.ssd_device_ids:

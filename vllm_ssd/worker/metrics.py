@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -48,18 +47,7 @@ _METRIC_NAMES = {"late": "late_hits", "draft_kv_usage": "draft_kv_cache_usage_pe
 _SCRAPE_SECONDS = 1.0
 
 
-def attach() -> None:
-    """Add to `/metrics`, if this process is about to serve it."""
-    if server.is_api_server():
-        _hook_once()
-
-
-@cache
-def _hook_once() -> None:
-    server.before_metrics_route(_add_route)
-
-
-def _add_route(app: Any) -> None:
+def add_route(app: Any) -> None:
     """A stat-logger plugin would turn stats on for every engine, and sees no worker."""
     from fastapi import Response
 

@@ -1,15 +1,18 @@
 """What "ssd" asks of the engine, whatever drafts: its scheduler, widths and graphs."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.config import MethodConfig
-from vllm_ssd.config import checks
+from vllm_ssd.config import checks, heads
 from vllm_ssd.control.width import MOST_ROWS, ladder
 from vllm_ssd.worker import graph_sizes
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+
+logger = logging.getLogger("vllm.ssd")
 
 _SCHEDULER = "vllm_ssd.worker.scheduler.make_scheduler"
 # K where the rule can use fewer rows, and where all of them are always verified.
@@ -20,6 +23,18 @@ _RECURRENT_WIDTH = 7
 
 @overrides(MethodConfig)
 class Steering(MethodConfig):
+    def fit_to_vllm_config(self, config: "VllmConfig") -> None:
+        spec, (most, cause) = self.spec_config, min(_width_limits(config))
+        if not (spec.ssd_has_default_width and 0 < most < self.num_speculative_tokens):
+            return
+        logger.info(
+            "SSD lowers its default num_speculative_tokens from %d to %d, to fit %s.",
+            *(self.num_speculative_tokens, most, cause),
+        )
+        spec.num_speculative_tokens = most
+        if spec.ssd_head and spec.ssd_depth > most:
+            heads.configure(spec, spec.method, spec.draft_model_config.hf_config)
+
     def update_vllm_config(self, config: "VllmConfig") -> None:
         scheduler = config.scheduler_config
         if scheduler.scheduler_cls != _SCHEDULER:
@@ -63,6 +78,19 @@ def default_width(spec: "SpeculativeConfig") -> int:
     if not rule_picks_width:
         return _FIXED_WIDTH
     return _RECURRENT_WIDTH if checks.is_recurrent(target) else _AUTO_WIDTH
+
+
+def _width_limits(config: "VllmConfig") -> list[tuple[int, str]]:
+    """The largest K that each of the engine's settings allows."""
+    scheduler, cache = config.scheduler_config, config.cache_config
+    tokens = scheduler.max_num_batched_tokens
+    limits = [(tokens - 1, "max_num_batched_tokens")]
+    if config.lora_config:
+        cause = "max_num_seqs drafts into max_num_batched_tokens, as LoRA needs"
+        limits.append((tokens // scheduler.max_num_seqs - 1, cause))
+    if cache.use_replayssm:
+        limits.append((cache.replayssm_buffer_len - 1, "replayssm_buffer_len"))
+    return limits
 
 
 def _hears_the_worker(spec: "SpeculativeConfig", parallel: "ParallelConfig") -> bool:

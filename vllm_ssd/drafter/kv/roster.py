@@ -114,6 +114,24 @@ class Roster:
             request.hashes.append(self._next_hash(request))
             self.pool.offer(request.blocks[index], request.hashes[-1])
 
+    def readers(self, trees: np.ndarray) -> np.ndarray:
+        """These trees, oldest first, but for those that can take their next block from
+        an older one once that has read it."""
+        wanted, readers, blocks = set(trees.tolist()), [], set()
+        for request in (one for one in self if one.tree in wanted):
+            digest = self._next_hash(request)
+            if not (digest in blocks and self._may_share_a_block(request)):
+                readers.append(request.tree)
+            blocks.add(digest)
+        return np.array(readers, np.int64)
+
+    def share_prefixes(self) -> None:
+        """Requests that are behind take the blocks that others have read since."""
+        for tree in self.long_backlogs():
+            if (request := self.by_tree[tree]).admitted:
+                self._share_prefix(request)
+                self._grow(request)
+
     def long_backlogs(self) -> list[int]:
         return (self.backlog > SHORT_BACKLOG).nonzero()[0].tolist()
 
@@ -145,13 +163,22 @@ class Roster:
         self._on_shed(request.tree)
 
     def _share_prefix(self, request: Followed) -> None:
-        for _ in range(min(len(request.tokens) - 1, request.reusable) // BLOCK_SIZE):
-            digest = self._next_hash(request)
+        while self._may_share_a_block(request):
+            digest, index = self._next_hash(request), len(request.hashes)
             if (block := self.pool.share(digest)) is None:
                 return
-            self._append(request, [block])
+            if index < len(request.blocks):  # It has a block there, which is not full.
+                self.pool.release([request.blocks[index]])
+                self.table.put(request.tree, index, [block])
+                request.blocks[index] = block
+            else:
+                self._append(request, [block])
             request.hashes.append(digest)
-            self.cached[request.tree] += BLOCK_SIZE
+            self.cached[request.tree] = len(request.hashes) * BLOCK_SIZE
+
+    def _may_share_a_block(self, request: Followed) -> bool:
+        end = (len(request.hashes) + 1) * BLOCK_SIZE
+        return end <= min(len(request.tokens) - 1, request.reusable)
 
     def _next_hash(self, request: Followed) -> bytes:
         start = len(request.hashes) * BLOCK_SIZE

@@ -3,6 +3,7 @@
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ssd.compat import registries
 from vllm_ssd.compat.bare_model import fit_context_to_cache
 from vllm_ssd.drafter.sizes import BLOCK_SIZE, node_count
 from vllm_ssd.link.messages import Load
@@ -11,7 +12,7 @@ INT8_WORKER = "vllm_ssd.portable.int8_worker.Int8Worker"
 
 
 def draft_config(load: Load) -> VllmConfig:
-    config = EngineArgs(
+    args = EngineArgs(
         **load.engine_args,
         skip_tokenizer_init=True,
         language_model_only=True,
@@ -21,7 +22,13 @@ def draft_config(load: Load) -> VllmConfig:
         disable_hybrid_kv_cache_manager=True,
         enable_prefix_caching=False,
         async_scheduling=False,
-    ).create_engine_config()
+    )
+    # Offline, vLLM turns a name into its folder in the default cache, which would hide
+    # the weights in `download_dir`. It does not do so for a stock method's draft.
+    args.model = load.engine_args["model"]
+    if load.registered:
+        registries.restore(load.registered)
+    config = args.create_engine_config()
     config.cache_config.enable_extensible_kv_cache = False
     config.kernel_config.enable_jit_warmup = False
     if config.parallel_config.worker_cls.endswith(".PortableWorker"):

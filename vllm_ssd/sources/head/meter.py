@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ssd.compat.runner import InputBatch
+from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.depth import DepthChooser
 from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.link.counters import Counters
@@ -55,7 +56,9 @@ class HeadMeter:
     ) -> None:
         self.depths = DepthChooser(depth)
         self.rule, self._device, self._counters = Rule(setting), device, Counters()
-        self._speedup = Speedup(self.rule.step_seconds, self._counters)
+        # The rule's curve has the head's pass in a step at width 0. This one does not.
+        self._target_seconds = Curve(setting.target_knee, seconds=1.0)
+        self.speedup = Speedup(self._target_seconds, self._counters)
         self._pending = deque[_Step]()
         self._verified = self._last_drafted = Moment(device)
         # By slot, the nodes and the side nodes of the draft that is being verified.
@@ -63,7 +66,7 @@ class HeadMeter:
 
     def stats(self) -> dict[str, Any]:
         self._take_finished()
-        return asdict(self._counters) | {"estimated_speedup": self._speedup.estimate}
+        return asdict(self._counters) | {"estimated_speedup": self.speedup.estimate}
 
     def count_head_rows(self, rows: int) -> None:
         self._counters.drafter_tokens += rows
@@ -95,6 +98,8 @@ class HeadMeter:
         self.rule.observe_prompts(size.prompt_rows if size.decoding else 0)
         if not size.decoding:  # The engine may have been idle for a long time.
             return
+        self._target_seconds.observe(size.rows + size.prompt_rows, verifying)
+        self.speedup.count_step(size, int(accepted.sum()), verifying, drafting)
         if not step.width:  # The pass that keeps the head's KV whole cannot be saved.
             verifying, drafting = verifying + drafting, 0.0
         self.rule.observe_step(size.rows + size.prompt_rows, verifying)
@@ -104,7 +109,6 @@ class HeadMeter:
             self.rule.observe_drafts(chances[sampled > 0].mean(axis=0), seconds)
             if not size.prompt_rows:
                 self.depths.observe(accepted, step.width, verifying, drafting)
-        self._speedup.count_step(size, int(accepted.sum()), verifying, drafting)
         self._counters.resting_steps += not (step.width or size.prompt_rows)
 
     def _count_drafts(self, step: _Step, accepted: np.ndarray) -> None:

@@ -13,7 +13,7 @@ from vllm_ssd.compat.runner import InputBatch, NewRequestData, RequestState
 from vllm_ssd.config.heads import describe
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.control.width import SchedulerFeedback
-from vllm_ssd.sources.caps import cap_of
+from vllm_ssd.sources.caps import cap_of, end_of
 from vllm_ssd.sources.head.guesses import guesses_at_a_depth
 from vllm_ssd.sources.head.meter import HeadMeter
 from vllm_ssd.sources.periodic import PeriodicLog
@@ -60,6 +60,7 @@ class HeadSource(Source):
             states.all_token_ids.gpu,
             states.total_len.gpu,
             caps=self._zeros(torch.int32, slots),
+            ends=self._zeros(torch.int32, slots),
             branches=self._zeros(torch.int32, slots),
             drafted_at=self._zeros(torch.int32, slots),
             tokens=self._zeros(torch.int64, *candidates),
@@ -77,8 +78,11 @@ class HeadSource(Source):
 
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
         cap = cap_of(new.sampling_params, self._most)
-        self._wants_drafts[slot] = cap > 0
+        prompt_len = int(self._states.prompt_len.np[slot])
+        end = end_of(new.sampling_params, prompt_len, self._states.max_model_len)
+        self._wants_drafts[slot] = cap > 0 and end > 0
         self._slots.caps[slot].fill_(cap)
+        self._slots.ends[slot].fill_(end)
         self._slots.branches[slot].fill_(branches)
         self._slots.drafted_at[slot].zero_()
 
@@ -146,6 +150,8 @@ class HeadSource(Source):
         self.meter.end_drafting(batch, width, report)
         self._width, wanted = width, self.meter.rule.end_step(batch.num_reqs)
         wanted *= bool(self._wants_drafts[batch.idx_mapping_np].any())
+        if self.meter.speedup.asks_for_a_plain_step():
+            wanted = 0
         self.feedback = SchedulerFeedback(wanted, batch.num_reqs)
         if self._log:
             self._log.maybe_write(self.stats)

@@ -8,6 +8,7 @@ from vllm.config import CompilationMode, LoadConfig, ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ssd import portable
+from vllm_ssd.compat import registries
 from vllm_ssd.compat.config import get_config, get_draft_load_config, rope_overrides
 from vllm_ssd.compat.host import gpu_memory
 from vllm_ssd.config.placement import Placement
@@ -33,7 +34,8 @@ def load_message(config: VllmConfig, placement: Placement) -> Load:
     if placement.shares_gpu:
         assert placement.gpu is not None
         max_kv_bytes = int(gpu_memory(placement.gpu)[1] * _SHARED_GPU_KV_SHARE)
-    target, options = config.model_config, config.speculative_config.ssd_options
+    target, spec = config.model_config, config.speculative_config
+    options = spec.ssd_options
     return Load(
         engine_args=_engine_args(config, placement),
         options=options,
@@ -52,6 +54,7 @@ def load_message(config: VllmConfig, placement: Placement) -> Load:
             "trust_remote_code": target.trust_remote_code,
         },
         grammar_switches=grammar_switches(config),
+        registered=registries.export(spec.draft_model_config, _load_config(config)),
     )
 
 
@@ -123,11 +126,16 @@ def _safe_dtype(draft: ModelConfig, placement: Placement) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
+def _load_config(config: VllmConfig) -> LoadConfig:
     spec, loading = config.speculative_config, get_draft_load_config(config)
     if loading.load_format == "dummy" and not spec.draft_load_config:
         # A trainer sends the target's weights later, but never the draft's.
-        loading = LoadConfig(download_dir=loading.download_dir)
+        return LoadConfig(download_dir=loading.download_dir)
+    return loading
+
+
+def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
+    spec, loading = config.speculative_config, _load_config(config)
     draft = spec.draft_model_config
     eager = spec.enforce_eager
     if eager is None:
@@ -139,7 +147,8 @@ def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
     tokens = _CPU_PASS_TOKENS if placement.gpu is None else _GPU_PASS_TOKENS
     args = {
         "model": spec.model,
-        "revision": spec.revision,
+        # A restart must load the same commit, even if the branch has moved since.
+        "revision": getattr(draft.revision, "resolved", spec.revision),
         "code_revision": spec.code_revision,
         "quantization": spec.quantization,
         "kv_cache_dtype": spec.kv_cache_dtype,

@@ -47,7 +47,10 @@ class DrafterLog(PeriodicLog):
     def _write(self, new: Stats, stats: Stats) -> None:
         super()._write(new, stats)
         if (unjudged := growth(self._judged, stats))["steps"] >= _ADVICE_STEPS:
-            advice, self._judged = advise(signs(unjudged)), stats
+            found = signs(unjudged)
+            if not stats["drafter_up"]:  # At width 0 no look-up would show it.
+                found["down_share"] = 1.0
+            advice, self._judged = advise(found), stats
             if advice and advice != self._advice:
                 logger.warning("%s", advice)
             self._advice = advice

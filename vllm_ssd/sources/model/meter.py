@@ -36,10 +36,10 @@ class Meter:
         self._counters, self._launched_at = client.counters, clock()
         self._resting: StepSize | None = None  # The last step, if it had width 0.
         self._waited = 0.0  # In this round.
-        self._speedup = Speedup(rule.step_seconds, client.counters)
+        self.speedup = Speedup(rule.step_seconds, client.counters)
 
     def stats(self) -> dict[str, Any]:
-        return {"estimated_speedup": self._speedup.estimate}
+        return {"estimated_speedup": self.speedup.estimate}
 
     @contextmanager
     def round(self, size: StepSize, batch: list[Verified]) -> Iterator[None]:
@@ -54,18 +54,18 @@ class Meter:
             self._rule.observe_round(drafting - self._waited, self._waited, lost)
         if seconds:
             accepted = sum(one.accepted for one in batch)
-            self._speedup.count_step(size, accepted, seconds, drafting)
+            self.speedup.count_step(size, accepted, seconds, drafting, lost)
 
     def rest(self, size: StepSize) -> None:
         """The time between two calls is that of this step or of the one before."""
         last, elapsed = self._resting, self._clock() - self._launched_at
-        seconds, _ = self._end_step(size, is_timed=size == last)
+        seconds, lost = self._end_step(size, is_timed=size == last)
         self._launched_at, self._resting = self._clock(), size
         if seconds:
-            self._speedup.count_step(size, 0, seconds, 0.0)
+            self.speedup.count_step(size, 0, seconds, 0.0, lost)
             self._counters.resting_steps += not size.prompt_rows
         elif last and size.decoding:  # Whichever step that was, it was a plain one.
-            self._speedup.observe(elapsed, elapsed)
+            self.speedup.observe(elapsed, elapsed)
 
     @contextmanager
     def waiting(self, requests: int) -> Iterator[None]:

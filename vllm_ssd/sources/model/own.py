@@ -48,6 +48,7 @@ class OwnSource(ConnectedSource):
     def load(self, model: str) -> str | None:
         """A drafter that is asleep or down loads the weights when it is back."""
         draft = self._config.speculative_config.draft_model_config
+        model = checks.absolute(model)
         if fault := checks.why_not_a_replacement(draft, model):
             return fault
         self._client.listen()

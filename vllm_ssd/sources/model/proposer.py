@@ -118,7 +118,10 @@ class Proposer:
         self._steps += 1
         if not any(request.cap for request in self.requests.values()):
             return 0
-        return self.rule.end_step(self._sampled) if self._sampled else self._width
+        if not self._sampled:
+            return self._width
+        width = self.rule.end_step(self._sampled)
+        return 0 if self._meter.speedup.asks_for_a_plain_step() else width
 
     def _new_rule(self) -> Rule:
         return Rule(self._setting)
@@ -161,9 +164,10 @@ class Proposer:
         requests, width = [self.requests[slot] for slot in slots], self._width
         given = self._options.draft_threshold
         threshold = 0 if given == "auto" else given
+        rooms = [one.room for one in requests]
         walks = [
-            one.tree.likeliest(min(width, one.cap), one.branches, threshold)
-            for one in requests
+            one.tree.likeliest(min(width, room), one.branches, threshold)
+            for one, room in zip(requests, rooms, strict=True)
         ]
         tails = [
             tail_of(request.tokens[-TAIL:] + text_to_match(walk))
@@ -175,7 +179,7 @@ class Proposer:
             width,
         )
         found.chances[[not self._takes_matches(walk) for walk in walks]] = 0
-        return Drafts(walks, found, threshold, [one.cap for one in requests])
+        return Drafts(walks, found, threshold, rooms)
 
     def _takes_matches(self, walk: list[Row]) -> bool:
         return self._options.uses_matches
@@ -193,7 +197,7 @@ class Proposer:
         # The drafter has yet to hear of the tokens from any steps at width 0.
         unheard = [len(one.tokens) - one.accepted - 1 for one in batch]
         backlogs = np.array([one.backlog for one in requests]) + unheard
-        is_able = (backlogs < NEVER) & [one.cap > 0 for one in requests]
+        is_able = (backlogs < NEVER) & [one.room > 0 for one in requests]
         is_able &= self.client.is_up
         is_behind = backlogs > self._longest_awaited_backlog()
         budgets = self.rule.budgets(is_able, backlogs * is_behind)
@@ -203,7 +207,7 @@ class Proposer:
         return budgets, (budgets > 0) & ~is_behind & [one.started for one in requests]
 
     def _aim(self, request: Request, budget: int, least: float, served: bytes) -> Aim:
-        width, overlaps = min(self._width, request.cap), self.rule.setting.overlaps
+        width, overlaps = min(self._width, request.room), self.rule.setting.overlaps
         return Aim(int(budget), float(least), width, request.branches, overlaps, served)
 
     def _wait(
@@ -240,6 +244,6 @@ class Proposer:
     ) -> None:
         for one, is_hit, is_late in zip(batch, hits, late.tolist(), strict=True):
             request = self.requests[one.slot]
-            if request.started and request.cap and self._width:
+            if request.started and request.room and self._width:
                 self._meter.count_look_up(one, request, is_hit, is_late)
             request.started = True

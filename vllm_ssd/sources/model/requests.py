@@ -6,7 +6,7 @@ from vllm_ssd.compat.grammars import grammar_of
 from vllm_ssd.compat.runner import NewRequestData, RequestState
 from vllm_ssd.link.messages import Constraints, Grammar, Sampling, Scope
 from vllm_ssd.link.request import Request
-from vllm_ssd.sources.caps import cap_of
+from vllm_ssd.sources.caps import cap_of, end_of
 
 
 def request_of(
@@ -33,6 +33,7 @@ def request_of(
         branches=branches,
         constraints=_constraints(params, prompt_len, states.vocab_size, after),
         cap=cap_of(params, states.num_speculative_steps),
+        end=end_of(params, prompt_len, states.max_model_len),
     )
 
 

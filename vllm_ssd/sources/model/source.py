@@ -39,8 +39,7 @@ class ModelSource(Source):
         self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
-        # The slots of requests that want more than one token. Others never get a draft,
-        # but the drafter is told of them, since they may be warming the prefix cache.
+        # The slots of requests that want more than one token. Others never decode.
         self._drafted: set[int] = set()
 
     def rest(self, batch: InputBatch) -> None:
