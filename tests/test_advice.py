@@ -50,8 +50,13 @@ def test_there_is_no_estimate_where_no_plain_step_can_be_timed():
 
 
 def test_the_estimate_follows_steps_with_prompts():
-    replay = run(GPU, ONE._replace(prompt_rows=8))
-    truth = replay.tokens * GPU.step(9) / replay.now
+    replay = run(GPU, ONE)  # Only here can a plain step be timed.
+    replay.enter(ONE._replace(prompt_rows=8))
+    replay.client.counters.reset()
+    tokens, began = replay.tokens, replay.now
+    for _ in range(300):
+        replay.step()
+    truth = (replay.tokens - tokens) * GPU.step(9) / (replay.now - began)
     assert replay.proposer.stats()["estimated_speedup"] == pytest.approx(
         truth, rel=0.15
     )

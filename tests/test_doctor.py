@@ -67,6 +67,7 @@ def test_the_file_of_vllm_serve(tiny, capsys, tmp_path):
         ("port: 1", "names no model"),
         ("model: [a", "line 1"),
         ("model: a\nno-such: 1", "--no-such"),
+        ("model: a\nspec-model: b\nspeculative-config: {model: b}", "both in"),
     ],
 )
 def test_a_bad_file(capsys, tmp_path, content, cause):

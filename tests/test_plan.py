@@ -13,7 +13,8 @@ from vllm_ssd.measure.replay import Text
 from vllm_ssd.measure.simulation import Simulation
 from vllm_ssd.measure.survey import Survey
 
-GPU = on_gpus(milliseconds({1: 25, 256: 35}), milliseconds({1: 2, 256: 3}), 1)
+PASS = milliseconds({1: 2, 256: 3})
+GPU = on_gpus(Costs(milliseconds({1: 25, 256: 35}), PASS, PASS, 1))
 
 
 def test_a_curve_joins_its_points_and_goes_straight_on():

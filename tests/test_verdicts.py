@@ -33,7 +33,7 @@ def raced(label, seconds, machine=1.0, concurrency=1, hardware="equal", devices=
 
 
 def ratio(run, baseline):
-    return Judge([run, baseline]).ratio(run, baseline, WITH_PROMPT)
+    return Judge([run, baseline], [run, baseline]).ratio(run, baseline, WITH_PROMPT)
 
 
 @pytest.mark.parametrize("turns", [2, 4, 12])
@@ -61,6 +61,25 @@ def test_an_engine_that_met_a_busy_machine_does_not_lose():
     plain, ours = raced("plain", [1] * 6), raced("ssd", [5] * 6, machine=0.5)
     (said,) = verdicts([plain, ours])
     assert ratio(ours, plain).is_a_tie and "no verdict, since the machine" in said
+
+
+def test_a_stock_run_that_met_a_busy_machine_might_have_been_the_best():
+    runs = [raced("suffix K=3", [2] * 6), raced("ssd", [1] * 6)]
+    assert "use ssd" in next(verdicts(runs))
+    runs.append(raced("suffix K=7", [4] * 6, machine=0.5))
+    assert "no verdict" in next(verdicts(runs))
+
+
+def test_a_noisy_third_does_not_make_the_clear_loser_the_choice():
+    runs = [raced("plain", [5, 5]), raced("suffix", [2, 6]), raced("ssd", [3, 3])]
+    assert "use suffix" in next(verdicts(runs))
+
+
+def test_beating_a_baseline_on_fewer_cores_is_not_enough():
+    runs = [raced("suffix", [10, 10]), raced("ssd", [10.2, 9.9])]
+    runs += [raced("suffix", [16, 16], hardware="own")]
+    runs += [raced("ssd", [9.8, 10], hardware="own")]
+    assert "use suffix. With equal hardware, it ties ssd" in next(verdicts(runs))
 
 
 def test_drift_between_two_engines_is_no_win():

@@ -16,7 +16,7 @@ def signs(grown: Mapping[str, float]) -> dict[str, float | None]:
 
     return {
         "steps": grown["steps"],
-        "estimated_speedup": ratio("plain_seconds", "step_seconds") or None,
+        "estimated_speedup": ratio("plain_seconds", "step_seconds"),
         "resting_share": ratio("resting_steps", "steps"),
         "wait_share": ratio("wait_seconds", "step_seconds"),
         "down_share": ratio("misses_drafter_down", "lookups"),

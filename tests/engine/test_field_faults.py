@@ -119,6 +119,7 @@ from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from beside_the_script import flipped
 
 
@@ -131,6 +132,11 @@ class Flipped(Qwen3ForCausalLM):
 class Loader(DefaultModelLoader):
     def __init__(self, config):
         super().__init__(type(config)())
+
+
+@register_config_parser("mine")
+class Parser(HFConfigParser):
+    pass
 
 
 ModelRegistry.register_model("Qwen3ForCausalLM", Flipped)
@@ -146,7 +152,8 @@ print(json.dumps(vllm_ssd.stats(llm)))
 def test_classes_that_the_users_script_registered(tiny, tmp_path, loader):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "beside_the_script.py").write_text("def flipped(x): return x.flip(-1)")
-    given = tiny("qwen3"), ssd(tiny("qwen3")), DEFAULTS | {"load_format": loader}
+    args = DEFAULTS | {"load_format": loader, "config_format": loader}
+    given = tiny("qwen3"), ssd(tiny("qwen3")), args
     env = os.environ | PACED | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     command = [sys.executable, tmp_path / "script.py", json.dumps(given)]
     said = subprocess.check_output(command, env=env, text=True)

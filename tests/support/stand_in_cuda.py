@@ -123,6 +123,8 @@ def _doctor(path, change):
 
     _change_the_machine(change)
     size.least_bytes = lambda model: 0  # The largest of these models need not fit.
+    # Adaptive verification has vLLM import its compiler, which needs compiled kernels.
+    sys.modules.setdefault("vllm.compilation.backends", SimpleNamespace(model_tag=""))
     with redirect_stdout(StringIO()) as said:
         return cli.main(["doctor", "--config", str(path)]), said.getvalue()
 

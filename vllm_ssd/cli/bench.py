@@ -11,6 +11,7 @@ from vllm_ssd.cli import arguments
 from vllm_ssd.cli.arguments import MAX_K, whole
 from vllm_ssd.config.options import MAX_BUDGET, METHOD, Options
 from vllm_ssd.measure.contenders import (
+    NO_CORPUS,
     Contender,
     Head,
     assign_hardware,
@@ -25,7 +26,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     # vLLM verifies K rows even when nothing matched, so a short match beats none.
     "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 5},
     # With its memory of earlier answers, it would replay each repeat from the last.
-    "suffix": {"suffix_decoding_corpus_tokens": 0},
+    "suffix": {NO_CORPUS: 0},
 }
 
 

@@ -215,7 +215,7 @@ def _costs(args: argparse.Namespace, found: "Survey | None") -> dict[str, Costs]
     settings = found.costs if found else {}
     if args.target_ms and args.draft_ms:  # They are another machine's, which has GPUs.
         gpus = max([1, *(costs.gpus for costs in settings.values())])
-        settings = on_gpus(given["step"], given["draft_pass"], gpus)
+        settings = on_gpus(Costs(**given, gpus=gpus))
     if args.target_gpus:
         given["gpus"] = args.target_gpus
     return {name: costs._replace(**given) for name, costs in settings.items()}

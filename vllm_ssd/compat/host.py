@@ -1,6 +1,9 @@
-"""What vLLM knows of the machine's cores and GPUs."""
+"""The machine's cores and GPUs: their limits, their memory and their time."""
 
 import math
+import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
@@ -12,6 +15,9 @@ with vllm_imports():
     from vllm.utils.import_utils import import_pynvml
 
 require(torch_utils, "_cgroup_cpu_limit")
+
+# A GPU waits this long before a timed step, about 0.15 s, while the host queues it.
+_WAIT_CYCLES = 300_000_000
 
 
 def cpu_quota() -> float:
@@ -37,3 +43,18 @@ def gpu_memory(gpu: int) -> tuple[int, int]:
             nvml.nvmlShutdown()
     except nvml.NVMLError:  # Integrated GPUs do not report their memory this way.
         return torch.cuda.mem_get_info(gpu)
+
+
+def device_seconds(function: Callable[[], Any], device: torch.device) -> float:
+    """On a GPU this leaves out the launches, as a CUDA graph later will."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        function()
+        return time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_WAIT_CYCLES)
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

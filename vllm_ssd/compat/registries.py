@@ -15,9 +15,11 @@ from vllm_ssd.compat.check import require, vllm_imports
 with vllm_imports():
     from vllm.model_executor import model_loader
     from vllm.model_executor.layers import quantization
+    from vllm.transformers_utils import config as config_formats
 
 require(ModelRegistry, "models")
 require(model_loader, "get_model_loader_cls", "register_model_loader")
+require(config_formats, "_CONFIG_FORMAT_TO_CONFIG_PARSER", "register_config_parser")
 require(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG")
 
 
@@ -28,6 +30,7 @@ class _Classes(NamedTuple):
     configs: dict[str, type]
     loaders: dict[str, type]
     quantizations: dict[str, type]
+    parsers: dict[str, type]
 
 
 def export(draft: ModelConfig, loading: LoadConfig) -> bytes:
@@ -36,12 +39,14 @@ def export(draft: ModelConfig, loading: LoadConfig) -> bytes:
     models, loader = draft.registry.models, model_loader.get_model_loader_cls(loading)
     custom = quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG
     kinds = draft.hf_config.model_type, draft.hf_text_config.model_type
+    parsers = config_formats._CONFIG_FORMAT_TO_CONFIG_PARSER
     configs = CONFIG_MAPPING._extra_content
     classes = _Classes(
         {n: _class_of(models[n]) for n in draft.architectures if n in models},
         {n: configs[n] for n in kinds if n in configs and _is_users(configs[n])},
         {loading.load_format: loader} if _is_users(loader) else {},
         {n: custom[n] for n in custom if n == draft.quantization},
+        {n: parsers[n] for n in parsers if _is_users(parsers[n])},
     )
     # In a spawned worker that script has another name, which cloudpickle does not know.
     cloudpickle.register_pickle_by_value(sys.modules["__main__"])
@@ -62,6 +67,8 @@ def restore(exported: bytes) -> None:
         model_loader.register_model_loader(name)(loader)
     for name, config in classes.quantizations.items():
         quantization.register_quantization_config(name)(config)
+    for name, parser in classes.parsers.items():
+        config_formats.register_config_parser(name)(parser)
 
 
 def _class_of(entry: Any) -> Any:
@@ -71,5 +78,7 @@ def _class_of(entry: Any) -> Any:
 
 
 def _is_users(cls: type) -> bool:
-    """The drafter finds vLLM's classes itself, and those that a checkpoint brings."""
-    return not cls.__module__.startswith(("vllm.", "transformers_modules."))
+    """The drafter finds the libraries' classes itself, and a checkpoint's own."""
+    return not cls.__module__.startswith(
+        ("vllm.", "transformers.", "transformers_modules.")
+    )

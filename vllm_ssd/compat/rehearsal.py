@@ -1,7 +1,5 @@
 """Runs one made-up request through a worker before it serves, like vLLM's warm-up."""
 
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor
 from vllm import SamplingParams
 
 from vllm_ssd.compat.check import require, vllm_imports
+from vllm_ssd.compat.host import device_seconds
 from vllm_ssd.compat.runner import GPUModelRunner, NewRequestData
 
 with vllm_imports():
@@ -22,8 +21,6 @@ with vllm_imports():
 
 require(GPUModelRunner, "execute_model_state", "req_states", "eplb", "kv_block_zeroer")
 _NAME = "_ssd_rehearsal_"
-# A GPU waits this long before a timed step, about 0.15 s, while the host queues it.
-_WAIT_CYCLES = 300_000_000
 
 
 def fits(worker: Any, length: int) -> bool:
@@ -65,7 +62,7 @@ class Rehearsal:
         self._run(self._prompt([0] * context, context - 1), 1)
         step = _sized(self._draft(context, [0] * size), 1 + size)
         with self._runner.eplb.suppress():
-            seconds = _device_seconds(
+            seconds = device_seconds(
                 lambda: self._worker.execute_model(step), self._runner.device
             )
             self._worker.sample_tokens(None)
@@ -122,18 +119,3 @@ def _sized(step: SchedulerOutput, rows: int) -> SchedulerOutput:
     step.num_scheduled_tokens = {_NAME: rows}
     step.total_num_scheduled_tokens, step.num_spec_tokens_to_schedule = rows, 0
     return step
-
-
-def _device_seconds(function: Callable[[], Any], device: torch.device) -> float:
-    """On a GPU this leaves out the launches, as a CUDA graph later will."""
-    if device.type != "cuda":
-        began = time.perf_counter()
-        function()
-        return time.perf_counter() - began
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_WAIT_CYCLES)
-    start.record()
-    function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3

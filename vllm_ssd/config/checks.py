@@ -123,7 +123,7 @@ def check_engine(config: VllmConfig) -> None:
         reason := method.pcp_unsupported_reason(parallel)
     ):
         raise ValueError(
-            f'The method "ssd" has no prefill context parallelism with this draft. {reason}'
+            f'The method "ssd" has no prefill context parallelism here: {reason}'
         )
     if (
         parallel.pipeline_parallel_size > 1

@@ -53,7 +53,7 @@ class Turns:
         readers = self._roster.readers(behind) if len(behind) > 1 else behind
         chunks = self._chunks(readers[backlog[readers].argsort(kind="stable")])
         got_none = clients.count(np.array(list(chunks), np.int64)) == 0
-        clients.prefill_is_due &= got_none & (clients.count(behind) > 0)
+        clients.prefill_is_due &= got_none & (clients.count(readers) > 0)
         return Turn(chunks, _NOTHING, has_work)
 
     def _nodes_go_first(self, trees: np.ndarray, is_due: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 EQUAL, OWN = "equal", "own"
 HARDWARE = {EQUAL: "equal hardware", OWN: "the drafter on its own hardware"}
+NO_CORPUS = "suffix_decoding_corpus_tokens"  # At 0, `suffix` keeps no earlier answers.
 _PARALLEL = ("tensor", "pipeline", "data")
 
 

@@ -54,7 +54,6 @@ class Costs(NamedTuple):
         return self.step(rows) + drafting
 
 
-def on_gpus(step: Curve, draft_pass: Curve, gpus: int) -> dict[str, Costs]:
-    """Stock's draft has CUDA graphs too, so the model's pass costs both the same."""
-    own = Costs(step, draft_pass, draft_pass, gpus)
+def on_gpus(own: Costs) -> dict[str, Costs]:
+    """On equal hardware, the drafter and the target take turns on one GPU."""
     return {OWN: own, EQUAL: own._replace(share=1.0)}

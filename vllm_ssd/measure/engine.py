@@ -118,7 +118,7 @@ class TimedEngine:
         grown.update(self._counters())
         grown.subtract(before)
         if self._is_ssd and vllm_ssd.stats(self._llm)["estimated_speedup"] is None:
-            del grown["ssd_plain_seconds"]  # It rests on a guess.
+            grown["guessed_estimates"] = 1
         yield grown
 
     def _forget_if_repeated(self, prompts: set[tuple[int, ...]]) -> None:

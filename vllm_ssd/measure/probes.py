@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 from vllm.platforms import current_platform
 
+from vllm_ssd.compat.host import device_seconds
 from vllm_ssd.config.options import Options
 from vllm_ssd.config.placement import Placement, place
 from vllm_ssd.drafter.sizes import BLOCK_SIZE
@@ -20,7 +21,7 @@ from vllm_ssd.measure.records import Answer, Setting
 from vllm_ssd.measure.replay import Text
 from vllm_ssd.tree.grower import CHILDREN
 
-_TIMED_PASSES = 5
+_TIMED_PASSES = 2
 
 
 class TargetProbe(TimedEngine):
@@ -148,21 +149,29 @@ class DraftProbe:
             yield _median_seconds(run) * count / nodes
 
     def stock_times(self, rows: list[int]) -> Iterator[float]:
-        """Likewise for so many requests on vLLM's own backend, with no CPU graph."""
+        """The same as stock runs it. On a GPU that is the device's time alone, since
+        its host runs ahead. On a CPU it is vLLM's own backend, with no graph."""
+        device = self._engine.device
+        for count in rows:
+            if device.type == "cpu":
+                yield _median_seconds(partial(self._run_sequences, count))
+            else:
+                nodes = min(count, self._model.max_nodes)
+                run = partial(self._model.dry_run, nodes, nodes, context=self._length)
+                yield device_seconds(run, device) * count / nodes
+
+    def _run_sequences(self, count: int) -> None:
+        """Only one row gets logits, since most rows of stock's first pass need none."""
         import torch
 
-        def run(count: int) -> None:
-            zeros = torch.zeros(count, dtype=torch.int64)
-            table = torch.tensor(self._model.table.blocks[:1]).repeat(count, 1)
-            lengths = list(range(count + 1)), [self._length + 1] * count
-            inputs = zeros, zeros + self._length, zeros, table
-            self._engine.logits(self._engine.run_sequences(*inputs, *lengths)).argmax(1)
-
-        for count in rows:
-            yield _median_seconds(partial(run, count))
+        zeros = torch.zeros(count, dtype=torch.int64)
+        table = torch.tensor(self._model.table.blocks[:1]).repeat(count, 1)
+        lengths = list(range(count + 1)), [self._length + 1] * count
+        inputs = zeros, zeros + self._length, zeros, table
+        self._engine.logits(self._engine.run_sequences(*inputs, *lengths)[-1:]).argmax()
 
 
 def _median_seconds(function: Callable[[], None]) -> float:
     return statistics.median(
-        timeit.repeat(function, number=1, repeat=2 * _TIMED_PASSES)
+        timeit.repeat(function, number=1, repeat=1 + _TIMED_PASSES)
     )

@@ -222,9 +222,9 @@ class Race:
 
     def _fail(self, index: int, error: Exception) -> None:
         print(f"{self._contenders[index].label} failed: {error}", file=sys.stderr)
-        self._engines.pop(index, None)
-        if index >= len(self._field):  # A K that vLLM refuses only ends the sweep.
-            return
+        had_started = self._engines.pop(index, None) is not None
+        if index >= len(self._field) and not had_started:
+            return  # A K with which an engine cannot start only ends the sweep.
         for (contender, _, _), run in self._runs.items():
             if contender == index and len(run.repeats) < self._settings.repeats:
                 run.error = str(error)

@@ -58,14 +58,23 @@ def fastest(runs: list[Run], timing: Timing) -> Field:
 
 
 class Judge:
-    def __init__(self, runs: list[Run]) -> None:
-        """These are all of a machine's runs, which show its usual speed."""
-        speeds = [turn.machine for run in runs for turn in run.turns if turn.machine]
-        self._usual = float(np.percentile(speeds, 90)) if speeds else 0.0
+    def __init__(self, case: list[Run], everything: list[Run]) -> None:
+        """It compares the runs of a case. All the runs show the machine's usual speed.
 
-    def ratios(self, runs: list[Run], timing: Timing) -> Iterator[Ratio]:
-        """The best `ssd` of one case, over the best stock method and over plain."""
-        ours, *baselines = fastest(runs, timing)
+        One run on a busy machine spoils the case, since it might have been the best.
+        """
+        self._runs = case
+        speeds = [turn.machine for run in everything for turn in run.turns]
+        least = _BUSY * float(np.percentile(speeds or [0], 90))
+        self.was_busy = any(
+            sum(turn.machine < least for turn in run.turns)
+            > _MOST_BUSY_TURNS * len(run.turns)
+            for run in case
+        )
+
+    def ratios(self, timing: Timing) -> Iterator[Ratio]:
+        """The best `ssd`, over the best stock method and over plain."""
+        ours, *baselines = fastest(self._runs, timing)
         for baseline in baselines:
             if ours and baseline:
                 yield self.ratio(ours, baseline, timing)
@@ -73,16 +82,17 @@ class Judge:
     def ratio(self, run: Run, baseline: Run, timing: Timing) -> Ratio:
         speed = run.speed(timing) / baseline.speed(timing)
         pairs = _paired_turns(run, baseline, timing)
-        machines = [(a.machine, b.machine) for a, b in pairs if a.machine and b.machine]
-        busy = sum(min(pair) < _BUSY * self._usual for pair in machines)
         # Engines that ran one after the other may have met a machine that had drifted.
-        drift = abs(statistics.fmean([math.log(a / b) for a, b in machines] or [0]))
+        drifts = [
+            math.log(a.machine / b.machine) for a, b in pairs if a.machine and b.machine
+        ]
+        drift = abs(statistics.fmean(drifts or [0]))
         return Ratio(
             *(run, baseline, speed),
             divide(speed * baseline.devices, run.devices),
             divide(baseline.median(timing.flops), run.median(timing.flops)),
             _interval(pairs, timing, speed, drift) if len(pairs) > 1 else None,
-            busy > _MOST_BUSY_TURNS * len(machines),
+            self.was_busy,
         )
 
 

@@ -42,7 +42,7 @@ def make_table(title: str, first: str, *others: str) -> Table:
 
 
 def show(saved: Results) -> None:
-    console, judge = make_console(), Judge(saved.runs)
+    console = make_console()
     console.print(f"{saved.title}\n")
     for case, runs in results.cases(saved.runs):
         best = results.best_of_each_method(runs)
@@ -52,7 +52,7 @@ def show(saved: Results) -> None:
             table.add_row(f"{'*' if run in best else ' '} {run.label}", *_cells(run))
         console.print(table)
         for timing in (DECODING, WITH_PROMPT):
-            for ratio in judge.ratios(runs, timing):
+            for ratio in Judge(runs, saved.runs).ratios(timing):
                 console.print(f"{timing.name}: {_describe(ratio)}")
         for line in _estimates(best):
             console.print(line)

@@ -118,7 +118,10 @@ def figures(
     same = sum(a.tokens == plain[a.prompt] for a in answers) if plain else None
     speed = tokens / counters["seconds"]
     ours = Counter({k[4:]: n for k, n in counters.items() if k.startswith("ssd_")})
-    return signs(ours) | {
+    found = signs(ours)
+    if counters["guessed_estimates"]:
+        found["estimated_speedup"] = None
+    return found | {
         "tokens": tokens,
         "tokens_per_second": speed,
         "tokens_per_second_per_device": speed / machine.devices,

@@ -15,7 +15,7 @@ from vllm_ssd.measure.replay import Text
 
 _MAX_PROMPTS = 16
 _CPU_ROWS, _GPU_ROWS = [1, 2, 4, 8, 16, 32], [1, 8, 32, 128, 256]
-_ROUNDS = 3  # Over all sizes, so that a slow moment does not bend the curve.
+_ROUNDS = 7  # Over all sizes, so that a slow moment does not bend the curve.
 
 
 class Survey(NamedTuple):
@@ -63,7 +63,8 @@ def survey(
             trace += draft.stream("guesses", chosen[text.prompt], text.tokens, sampling)
         passes = _curve(rows, list(draft.stream("times", rows * _ROUNDS)))
         if setting.target_gpus:
-            costs = on_gpus(alone, passes, setting.target_gpus)
+            stock = _curve(rows, list(draft.stream("stock_times", rows * _ROUNDS)))
+            costs = on_gpus(Costs(alone, passes, stock, setting.target_gpus))
         else:
             costs = _on_cores(draft, setting, alone, beside, passes)
     return Survey(trace, costs, setting.load.width, setting.has_trees)
@@ -91,4 +92,8 @@ def _on_cores(
 def _curve(rows: list[int], seconds: Any) -> Curve:
     """`seconds` has a time for each of `rows`, in each round."""
     each = [statistics.median(seconds[at :: len(rows)]) for at in range(len(rows))]
+    # Larger passes are extrapolated from the last two, and noise must not make those
+    # look free. Past the first few, further rows get no cheaper.
+    slope = (each[-2] - each[0]) / (rows[-2] - rows[0])
+    each[-1] = max(each[-1], each[-2] + slope * (rows[-1] - rows[-2]))
     return Curve(dict(zip(rows, each, strict=True)))

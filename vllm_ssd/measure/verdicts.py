@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_ssd.measure import results
-from vllm_ssd.measure.contenders import HARDWARE, OWN, to_paste
+from vllm_ssd.measure.contenders import HARDWARE, NO_CORPUS, OWN, to_paste
 from vllm_ssd.measure.ratios import Judge, Ratio, fastest
 from vllm_ssd.measure.results import WITH_PROMPT, Case, Run
 
@@ -17,29 +17,33 @@ class _Choice(NamedTuple):
 
 
 def verdicts(runs: list[Run]) -> Iterator[str]:
-    """One for each load at which two kinds of method ran, from its faster setting."""
-    judge, loads = Judge(runs), defaultdict[tuple[str, Case], list[_Choice]](list)
+    """One for each load at which two kinds of method ran."""
+    loads = defaultdict[tuple[str, Case], dict[str, list[Run]]](dict)
     for case, own in results.cases(runs):
-        if choice := _choose(judge, own, case.hardware):
-            loads[own[0].prompts_digest, case._replace(hardware="")].append(choice)
-    for (_, case), choices in loads.items():
-        best = max(choices, key=lambda choice: choice.run.speed())
-        yield f"{case.load}: {_describe(best)}"
+        loads[own[0].prompts_digest, case._replace(hardware="")][case.hardware] = own
+    failed = ", ".join(dict.fromkeys(run.label for run in runs if run.error))
+    for (_, case), settings in loads.items():
+        judge = Judge([run for own in settings.values() for run in own], runs)
+        choices = [_choose(judge, own, name) for name, own in settings.items()]
+        if choices := [choice for choice in choices if choice.over]:
+            equal, own = choices[0], choices[-1]
+            # A win over a baseline that was kept off some cores would mean nothing.
+            is_better = judge.ratio(own.run, equal.run, WITH_PROMPT).is_a_win
+            yield f"{case.load}: {_describe(own if is_better else equal, failed)}"
 
 
-def _choose(judge: Judge, runs: list[Run], hardware: str) -> _Choice | None:
-    """A method must beat each simpler one to be worth deploying."""
-    kinds = [run for run in fastest(runs, WITH_PROMPT) if run]
-    for at, run in enumerate(kinds):
-        simpler = (judge.ratio(run, other, WITH_PROMPT) for other in kinds[at + 1 :])
-        if len(kinds) > 1 and all(ratio.is_a_win for ratio in simpler):
-            others = [other for other in kinds if other is not run]
-            over = [judge.ratio(run, other, WITH_PROMPT) for other in others]
+def _choose(judge: Judge, runs: list[Run], hardware: str) -> _Choice:
+    """The simplest of plain, stock and `ssd` that neither of the others beats."""
+    kinds = [run for run in reversed(fastest(runs, WITH_PROMPT)) if run]
+    for run in kinds:
+        others = (other for other in reversed(kinds) if other is not run)
+        over = [judge.ratio(run, other, WITH_PROMPT) for other in others]
+        if all(ratio.speed >= 1 or ratio.is_a_tie for ratio in over):
             return _Choice(run, over, hardware)
-    return None
+    return _Choice(runs[0], [], hardware)  # Only lossy runs were measured.
 
 
-def _describe(choice: _Choice) -> str:
+def _describe(choice: _Choice, failed: str) -> str:
     run, over, hardware = choice
     if any(ratio.was_busy for ratio in over):
         return "no verdict, since the machine was busy. Run it again when it is idle."
@@ -58,5 +62,9 @@ def _describe(choice: _Choice) -> str:
         )
     if any(ratio.is_a_tie for ratio in over):
         text += " More prompts or --repeats may settle a tie."
-    config = run.speculative_config
+    if failed:
+        text += f" This leaves out {failed}, which failed."
+    config = dict(run.speculative_config or {})
+    if NO_CORPUS not in run.label:  # It was only set so that repeats are fair.
+        config.pop(NO_CORPUS, None)
     return f"{text}\n  {to_paste(config) if config else 'No --speculative-config.'}"

@@ -71,13 +71,14 @@ def unpack_weights(model: Module) -> None:
 
 
 @contextmanager
-def reloading(model: Module) -> Iterator[None]:
+def reloading(*models: Module) -> Iterator[None]:
     """For vLLM's reload, which also sets each layer's product back to its own."""
-    unpack_weights(model)
+    for model in models:
+        unpack_weights(model)
     try:
         yield
     finally:
-        for layer in model.modules():
+        for layer in (layer for model in models for layer in model.modules()):
             if layer in _packed:
                 set_cpu_product(layer, _packed[layer])
 

@@ -58,7 +58,7 @@ class PortableWorker(UncompiledCPUWorker):
         pack_models(*self.models())
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with reloading(self.get_model()):
+        with reloading(*filter(None, self.models())):  # MTP layers reload too.
             super().reload_weights(*args, **kwargs)
 
     def determine_available_memory(self) -> int:

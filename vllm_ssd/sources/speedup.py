@@ -74,8 +74,7 @@ class Speedup:
         whole = step(size.rows + size.prompt_rows)
         plain = step(size.decoding) * (1 + accepted / size.decoding)
         plain = float((plain + whole - step(size.rows)) * (verifying - lost) / whole)
-        is_timed = step.least_rows <= 2 * (size.decoding + size.prompt_rows)
-        is_known = is_timed or size.rows == size.decoding
+        is_known = size.rows == size.decoding or step.least_rows <= 2 * size.decoding
         self._unknown = None if is_known else size.decoding.bit_length()
         if is_known:
             self.observe(plain, verifying + drafting)

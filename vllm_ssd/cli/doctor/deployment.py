@@ -27,12 +27,12 @@ class Deployment:
 
     def checks(self) -> Iterator[tuple[str, Callable[[], Finding]]]:
         yield from {"pair": self._pair, "shape": self._shape}.items()
-        yield from {"placement": self._place, "memory": self._memory}.items()
         if self._instead:
             yield (
                 "config",
                 lambda: (OK, f"For SSD, use {to_paste(self._instead or {})}"),
             )
+        yield from {"placement": self._place, "memory": self._memory}.items()
 
     def _engine_args(self) -> "EngineArgs":
         """Flags replace what the file says."""
@@ -44,14 +44,13 @@ class Deployment:
         args, flags = self._args, self._args.speculative_config
         if args.config:
             saved = read_engine_args(args.config, args.model)
+            saved = replace(saved, **args.engine_args)
         else:
-            saved = EngineArgs(args.model)
-        saved = replace(saved, **args.engine_args)
-        short = {"method": saved.spec_method, "model": saved.spec_model}
-        short["num_speculative_tokens"] = saved.spec_tokens
-        in_file = {key: value for key, value in short.items() if value is not None}
-        in_file |= saved.speculative_config or {}
+            saved = EngineArgs(args.model, **args.engine_args)
+        in_file = _speculative_config_of(saved)
         saved = replace(saved, spec_method=None, spec_model=None, spec_tokens=None)
+        if args.draft and in_file.get("method") != METHOD:
+            in_file = {}  # It is for another draft, and for another method.
         given = in_file | ({"model": args.draft} if args.draft else {}) | flags
         spec = given if in_file else {"method": METHOD} | given
         if spec.get("method") != METHOD:
@@ -206,3 +205,17 @@ def _require_a_backend(config: "VllmConfig") -> None:
     # MLA's backends are chosen by what only the loaded layers know.
     if not (config.model_config.is_attention_free or config.model_config.use_mla):
         expected_backend(config)
+
+
+def _speculative_config_of(args: "EngineArgs") -> dict[str, Any]:
+    """With the `--spec-*` flags, which are short for three of its keys."""
+    config = dict(args.speculative_config or {})
+    short = {"method": args.spec_method, "model": args.spec_model}
+    for key, value in (short | {"num_speculative_tokens": args.spec_tokens}).items():
+        if value is not None and key in config:
+            raise ValueError(
+                f"vLLM refuses {key!r} both in speculative-config and as a spec-* flag."
+            )
+        if value is not None:
+            config[key] = value
+    return config

@@ -115,7 +115,7 @@ class DraftModel:
     def reload(self, model: str) -> None:
         self.engine.reload(model)
         # A GPU's new weights replace the old in place, but a CPU's are packed anew.
-        if self._graphs.kind == "CPU":
+        if self.engine.device.type == "cpu":
             self._graphs.clear()
             self.warm_up()
 

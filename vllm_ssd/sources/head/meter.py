@@ -107,7 +107,7 @@ class HeadMeter:
             # The head also read any prompts, which is no cost of drafting.
             seconds = drafting * size.rows / (size.rows + size.prompt_rows)
             self.rule.observe_drafts(chances[sampled > 0].mean(axis=0), seconds)
-            if not size.prompt_rows:
+            if step.scheduled.any() and not size.prompt_rows:
                 self.depths.observe(accepted, step.width, verifying, drafting)
         self._counters.resting_steps += not (step.width or size.prompt_rows)
 
