@@ -113,7 +113,7 @@ def test_a_target_that_cannot_fit(tiny, capsys):
 
 
 def offered(said):
-    return json.loads(shlex.split(said.split("For SSD, use ")[1])[1])
+    return json.loads(shlex.split(said.split("For SSD, use ")[1].splitlines()[0])[1])
 
 
 def test_a_target_alone_is_told_what_would_draft(tiny, capsys, tmp_path):

@@ -22,8 +22,6 @@ from vllm_ssd.fleet.channel import GuestChannel
 from vllm_ssd.fleet.limits import FRAME_BYTES, MESSAGE_BYTES
 from vllm_ssd.link.channel import Channel, Listener
 from vllm_ssd.link.messages import (
-    NAME,
-    NODE,
     Add,
     Beat,
     Constraints,
@@ -40,6 +38,7 @@ from vllm_ssd.link.messages import (
     Sleep,
 )
 from vllm_ssd.link.supervisor import Connection
+from vllm_ssd.tree.copy import NAME, NODE
 
 
 @pytest.fixture
@@ -262,8 +261,10 @@ def test_a_worker_outlives_whatever_a_drafter_says(keep, tmp_path, monkeypatch):
         worker.client.listen()
         drafts = worker.proposer._drafts([0])
         is_real = drafts.chances[0] > 0
-        tokens = drafts.tokens[0, is_real].tolist()
-        rows = set(zip(drafts.parents[0, is_real].tolist(), tokens, strict=True))
+        tokens = drafts.rows["token"][0, 1:][is_real].tolist()
+        rows = set(
+            zip(drafts.rows["parent"][0, 1:][is_real].tolist(), tokens, strict=True)
+        )
         assert all(0 <= token < VOCAB for token in tokens) and len(rows) == len(tokens)
         served += len(tokens)
         began = time.monotonic()

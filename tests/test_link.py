@@ -62,6 +62,7 @@ import os, sys
 import numpy as np
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import *
+from vllm_ssd.tree.copy import NODE
 from vllm_ssd.tree.keys import FIRST_KEY, key_after
 fault, _, folder, heartbeat, _ = sys.argv[1:]
 listener, seen = Listener(folder), 0
@@ -150,7 +151,7 @@ def test_a_drafter_that_beats_but_does_not_answer_is_replaced(start, fault):
     pid = watcher.wait_until_started().pid
     proposer = waited(watcher, 1000)
     proposer.propose([Verified(0, [7], 0, 0, 0)], StepSize(1, 1), 1)
-    stats = proposer.client.stats
+    stats = proposer.stats
     assert stats()["timeouts"] == (fault == "mute")
     assert stats()["misses_drafter_down"] == 2
     wait_for(lambda: stats()["restarts"] == 1, 30)

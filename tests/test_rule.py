@@ -15,9 +15,18 @@ from vllm_ssd.control.curve import Curve
 from vllm_ssd.control.probe import Probe
 from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.control.width import Round, WidthChooser
+from vllm_ssd.drafter import clients, turns
 from vllm_ssd.measure.replay import Replay, Situation
-from vllm_ssd.tree import chances, drafts, forest, keys, matches, priorities
-from vllm_ssd.tree.grower import rehearse
+from vllm_ssd.tree import (
+    chances,
+    copy,
+    drafts,
+    forest,
+    grower,
+    keys,
+    matches,
+    priorities,
+)
 
 OWN_GPU, SHARED_GPU, CHEAP_ROWS, DEAR_ROWS = PROFILES.values()
 ONE = Situation(texts(0))
@@ -250,11 +259,13 @@ def test_the_rule_has_at_most_twenty_tuning_numbers():
 
 def test_nothing_is_compiled_once_requests_run():
     def signatures():
-        modules = (chances, drafts, forest, keys, matches, priorities)
+        modules = chances, copy, drafts, forest, grower, keys, matches, priorities
+        modules += clients, turns
         found = [one for module in modules for one in vars(module).values()]
         return [list(one.signatures) for one in found if hasattr(one, "signatures")]
 
-    rehearse()
+    grower.rehearse()
+    clients.rehearse()
     started(DEAR_ROWS)
     before = signatures()
     for options in ({}, {"fan_out": "geometric", "budget": 7, "staged": False}):

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ class Trace:
                     file.write("[\n")  # The format makes the closing bracket optional.
         self._write("M", "process_name", {"name": lane})
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self._path)
+
     def begin(self, name: str, **args: Any) -> None:
         self._open.add(name)
         self._write("B", name, args)
@@ -39,8 +43,11 @@ class Trace:
     def mark(self, name: str, **args: Any) -> None:
         self._write("i", name, args)
 
+    def span(self, name: str, **args: Any) -> AbstractContextManager[None]:
+        return self._span(name, args) if self._path else nullcontext()
+
     @contextmanager
-    def span(self, name: str, **args: Any) -> Iterator[None]:
+    def _span(self, name: str, args: dict[str, Any]) -> Iterator[None]:
         self.begin(name, **args)
         try:
             yield

@@ -33,7 +33,7 @@ def _never_waits(rule: Rule, *args: Any) -> np.ndarray:
 
 
 def _serves_all(rule: Rule, drafts: Any) -> np.ndarray:
-    return (drafts.chances > 0).sum(axis=1)
+    return drafts.counts
 
 
 def _never_rests(rule: Rule, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_ssd_kernels.coupled_accept import Accepted
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["parents"])
 def coupled_accept_kernel(
     sampled: tl.tensor,
     inputs: tl.tensor,

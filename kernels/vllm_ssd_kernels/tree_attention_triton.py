@@ -19,6 +19,9 @@ _BLOCK_ROWS, _BLOCK_BYTES = 64, 16384
 # Contexts are split until there are about this many programs: two for each of an
 # H100's multiprocessors.
 _PROGRAMS, _MAX_SPLITS = 264, 32
+# About as many as an H100 runs at once. Past that, a program takes several groups, so
+# a graph that has room for many requests costs no more when it is given few.
+_MOST_PROGRAMS = 4 * _PROGRAMS
 _NOTHING = tl.constexpr(-1e30)  # Finite, so that an empty split gives no NaN.
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
@@ -50,7 +53,7 @@ def _in_base_2(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     return scores * _LOG2_E
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["groups"])
 def shared_context_kernel(
     query: tl.tensor,
     cache: tl.tensor,
@@ -74,6 +77,7 @@ def shared_context_kernel(
     head_stride: tl.tensor,
     token_stride: tl.tensor,
     tiles: tl.tensor,
+    groups: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -86,50 +90,69 @@ def shared_context_kernel(
 ) -> None:
     group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    request = tl.load(group_owners + group)
-    # A pair is a row and one of the heads that share this head's keys.
-    pairs = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    rows = tl.load(group_starts + group) + pairs // GROUP
-    heads, dims = kv_head * GROUP + pairs % GROUP, tl.arange(0, SIZE)
-    live = rows < tl.load(group_starts + group + 1)
-    ends = tl.load(shared_len + rows, mask=live, other=0).to(tl.int32)
-    starts = ends + tl.load(own_len + rows, mask=live, other=0).to(tl.int32) - window
-    q_at = rows[:, None] * query_stride + heads[:, None] * SIZE + dims[None, :]
-    q = _load(query + q_at, live[:, None], MANTISSA).to(DTYPE)
     scale *= _factor(query_scales, kv_head, query_scale_stride)
     scale *= _factor(key_scales, kv_head, kv_scale_stride)
+    # A pass's groups may end long before the table of them does.
+    all_rows = tl.load(group_starts + groups)
+    while tl.load(group_starts + tl.minimum(group, groups)) < all_rows:
+        request = tl.load(group_owners + group)
+        # A pair is a row and one of the heads that share this head's keys.
+        pairs = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+        rows = tl.load(group_starts + group) + pairs // GROUP
+        heads, dims = kv_head * GROUP + pairs % GROUP, tl.arange(0, SIZE)
+        live = rows < tl.load(group_starts + group + 1)
+        ends = tl.load(shared_len + rows, mask=live, other=0).to(tl.int32)
+        starts = (
+            ends + tl.load(own_len + rows, mask=live, other=0).to(tl.int32) - window
+        )
+        q_at = rows[:, None] * query_stride + heads[:, None] * SIZE + dims[None, :]
+        q = _load(query + q_at, live[:, None], MANTISSA).to(DTYPE)
 
-    end = tl.max(ends)
-    start = tl.maximum(tl.min(tl.where(live, starts, end)), 0)
-    span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), splits), BLOCK_KEYS) * BLOCK_KEYS
-    start += split * span
-    end = tl.minimum(end, start + span)
+        end = tl.max(ends)
+        start = tl.maximum(tl.min(tl.where(live, starts, end)), 0)
+        span = (
+            tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), splits), BLOCK_KEYS)
+            * BLOCK_KEYS
+        )
+        start += split * span
+        end = tl.minimum(end, start + span)
 
-    best = tl.full((BLOCK_PAIRS,), _NOTHING, tl.float32)
-    total = tl.zeros((BLOCK_PAIRS,), tl.float32)
-    out = tl.zeros((BLOCK_PAIRS, SIZE), tl.float32)
-    for first in range(start, end, BLOCK_KEYS):
-        keys = first + tl.arange(0, BLOCK_KEYS)
-        inside = keys < end
-        pages = tl.load(block_table + request * table_stride + keys // PAGE, inside, 0)
-        kv_at = pages.to(tl.int64) * block_stride + keys % PAGE * token_stride
-        kv = cache + kv_head.to(tl.int64) * head_stride + kv_at[:, None] + dims[None, :]
-        stored = _load(kv, inside[:, None], MANTISSA).to(DTYPE)
-        scores = _in_base_2(tl.dot(q, tl.trans(stored)) * scale, CAP)
-        seen = (keys[None, :] >= starts[:, None]) & (keys[None, :] < ends[:, None])
-        scores = tl.where(seen & inside[None, :], scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, axis=1))
-        weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        values = _load(kv + SIZE, inside[:, None], MANTISSA).to(DTYPE)
-        out = out * kept[:, None] + tl.dot(weights.to(values.dtype), values)
-        total, best = total * kept + tl.sum(weights, axis=1), new_best
+        best = tl.full((BLOCK_PAIRS,), _NOTHING, tl.float32)
+        total = tl.zeros((BLOCK_PAIRS,), tl.float32)
+        out = tl.zeros((BLOCK_PAIRS, SIZE), tl.float32)
+        for first in range(start, end, BLOCK_KEYS):
+            keys = first + tl.arange(0, BLOCK_KEYS)
+            inside = keys < end
+            pages = tl.load(
+                block_table + request * table_stride + keys // PAGE, inside, 0
+            )
+            kv_at = pages.to(tl.int64) * block_stride + keys % PAGE * token_stride
+            kv = (
+                cache
+                + kv_head.to(tl.int64) * head_stride
+                + kv_at[:, None]
+                + dims[None, :]
+            )
+            stored = _load(kv, inside[:, None], MANTISSA).to(DTYPE)
+            scores = _in_base_2(tl.dot(q, tl.trans(stored)) * scale, CAP)
+            seen = (keys[None, :] >= starts[:, None]) & (keys[None, :] < ends[:, None])
+            scores = tl.where(seen & inside[None, :], scores, -float("inf"))
+            new_best = tl.maximum(best, tl.max(scores, axis=1))
+            weights, kept = (
+                tl.exp2(scores - new_best[:, None]),
+                tl.exp2(best - new_best),
+            )
+            values = _load(kv + SIZE, inside[:, None], MANTISSA).to(DTYPE)
+            out = out * kept[:, None] + tl.dot(weights.to(values.dtype), values)
+            total, best = total * kept + tl.sum(weights, axis=1), new_best
 
-    total = tl.maximum(total, 1e-30)
-    part = (rows * HEADS + heads) * splits + split
-    tl.store(log_totals + part, best + tl.log2(total), mask=live)
-    out_at = part[:, None] * SIZE + dims[None, :]
-    out *= _factor(value_scales, kv_head, kv_scale_stride)
-    tl.store(partials + out_at, out / total[:, None], mask=live[:, None])
+        total = tl.maximum(total, 1e-30)
+        part = (rows * HEADS + heads) * splits + split
+        tl.store(log_totals + part, best + tl.log2(total), mask=live)
+        out_at = part[:, None] * SIZE + dims[None, :]
+        out *= _factor(value_scales, kv_head, kv_scale_stride)
+        tl.store(partials + out_at, out / total[:, None], mask=live[:, None])
+        group += tl.num_programs(0) // tiles
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -238,10 +261,12 @@ def tree_attention_triton(
     scalars = *scales, scoring.scale, scoring.window or 2**30
     constants = {"HEADS": heads, "GROUP": group, "SIZE": size, "PAGE": page}
     constants |= {"CAP": scoring.cap, "MANTISSA": mantissa}  # type: ignore[dict-item]
-    shared_context_kernel[(groups * tiles, kv_heads, splits)](
+    lanes = min(groups, triton.cdiv(_MOST_PROGRAMS, tiles * kv_heads * splits))
+    shared_context_kernel[(lanes * tiles, kv_heads, splits)](
         *(query, cache, layout.block_table, layout.group_starts, layout.group_owners),
         *(layout.shared_len, layout.own_len, partials, log_totals, *scalars),
         *(query.stride(0), layout.block_table.stride(0), *cache.stride()[:3], tiles),
+        groups,
         **constants,
         BLOCK_PAIRS=block_pairs,
         BLOCK_KEYS=block_keys,

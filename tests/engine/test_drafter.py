@@ -342,7 +342,7 @@ def first_distribution(loaded, saguaro_c):
     bench.proposer.add(0, Request([0, 1, 2], Sampling(2.0, 1), started=True))
     bench.proposer.propose([Verified(0, [9], 0, 0, 1)], ONE_ROW, K)
     tree = bench.proposer.requests[0].tree
-    _, logits = np.frombuffer(tree.nodes[tree.key].extra, np.float32).reshape(2, -1)
+    _, logits = np.frombuffer(tree.extras[tree.key], np.float32).reshape(2, -1)
     return np.exp(logits / 2.0)
 
 

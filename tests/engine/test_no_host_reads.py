@@ -1,8 +1,9 @@
-"""A step reads the device once, and at width 0 not at all."""
+"""A step reads the device once, and at width 0 not at all. It launches little."""
 
 import pytest
 import torch
 from support.engines import Engine, generate, speculator_of, ssd, tokens_of
+from support.launches import launches_by_step
 from support.models import random_prompts
 from support.no_reads import HostRead, no_host_reads, unwatched
 
@@ -28,20 +29,19 @@ def test_the_check_catches_reads(read):
 
 def watched_steps(llm):
     """Width 0 is asked for midway. Gives each step's width, reads and messages."""
-    from torch._C import DisableTorchFunction
-
     from vllm_ssd.compat.target import Target
+    from vllm_ssd.sources import source as seam
+    from vllm_ssd.sources.model import source as look_up
     from vllm_ssd.verify import trees
 
     speculator, steps = speculator_of(llm), []
     source, propose = speculator.source, speculator.propose
     prepare = speculator._shape.trees.prepare
-    verified = source._verified
+    wait_for = unwatched(source._wait_for)
 
-    def verified_and_counted(*args):
+    def wait_and_count(*args):
         steps[-1]["reads"] += 1
-        with DisableTorchFunction():
-            return verified(*args)
+        return wait_for(*args)
 
     def watched_propose(*args, num_speculative_tokens, **kwargs):
         steps.append({"width": num_speculative_tokens, "reads": 0})
@@ -57,11 +57,15 @@ def watched_steps(llm):
 
     generate(llm, PROMPTS[:1], {"max_tokens": 2})  # A first request resets the rule.
     source.proposer.rule.end_step = lambda batch: 0 if 4 < len(steps) < 30 else 4
-    source._verified, speculator.propose = verified_and_counted, watched_propose
+    source._wait_for, speculator.propose = wait_and_count, watched_propose
+    # After width 0 it reads the tokens that it missed. The device is idle by then.
+    source._verified = unwatched(source._verified)
     target = Target(llm.llm_engine.model_executor.driver_worker)
     target.hook_attention(watched_prepare)
     target.hook_commit(no_host_reads()(speculator._shape.trees.keep_accepted))
-    trees.coupled_accept = unwatched(trees.coupled_accept)
+    trees.lay_out_trees = unwatched(trees.lay_out_trees)
+    look_up.gather_outcomes = unwatched(look_up.gather_outcomes)
+    seam._Parcel.__init__ = unwatched(seam._Parcel.__init__)  # It is on the host.
     trees.keep_paths = unwatched(trees.keep_paths)
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps
 
@@ -80,3 +84,12 @@ def test_a_step_reads_once_and_at_width_0_not_at_all(tiny):
     # The drafter caught up with the tokens that it was not told of.
     in_line = stats["drafted_tokens"] - stats["side_tokens"]
     assert len(steps) < 55 and stats["accepted_tokens"] > 0.9 * in_line
+
+
+def test_a_step_with_trees_launches_six_things_outside_the_targets_graph(tiny):
+    with Engine(tiny("qwen3"), ssd(tiny("qwen3")), async_scheduling=True) as engine:
+        steps = engine.run(launches_by_step, PROMPTS, PARAMS)
+    steady = [launches for is_steady, launches in steps if is_steady]
+    kernels = ["lay_out_trees", "coupled_accept", "keep_paths", "gather_outcomes"]
+    assert len(steady) > 5
+    assert all(one == [*kernels, "Download", "aten.copy_.default"] for one in steady)

@@ -24,7 +24,8 @@ from support.spare import Spare
 from torch.nn.functional import normalize
 
 import vllm_ssd
-from vllm_ssd.verify.shapes import DEPTH, PATH, shapes_of
+from vllm_ssd.verify.shapes import shapes_of
+from vllm_ssd_kernels.lay_out_trees import DEPTH, PATH
 
 K, TREE = 19, {"shape": "tree"}  # More rows than tree attention takes in one group.
 SEEDED = {"temperature": 1, "seed": 5, "max_tokens": 50}
@@ -176,7 +177,7 @@ def errors_of_random_trees(llm):
         (shape,) = shapes_of(torch.tensor([parents]).numpy())
         with torch.inference_mode():
             rehearsal.prefill(prompt)
-            trees.shapes[rehearsal.slot] = trees.shapes.new_tensor(shape)
+            trees.shapes.by_slot[rehearsal.slot].copy_(torch.from_numpy(shape))
             for row, ours in enumerate(rehearsal.decode(length, draft)):
                 path = shape[row, PATH + 1 :][: shape[row, DEPTH]]
                 text = [*prompt, 9, *(draft[index - 1] for index in path)]

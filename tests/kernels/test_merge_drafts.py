@@ -8,7 +8,8 @@ import pytest
 import torch
 from support import kernel_cases as cases
 
-from vllm_ssd.verify.shapes import PARENT, shapes_of
+from vllm_ssd.verify.shapes import shapes_of
+from vllm_ssd_kernels.lay_out_trees import PARENT
 from vllm_ssd_kernels.merge_drafts import (
     BOTH,
     CELLS,

@@ -12,8 +12,12 @@ from support import kernel_cases as cases
 
 from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
 from vllm_ssd_kernels.coupled_accept_triton import coupled_accept_triton
+from vllm_ssd_kernels.gather_outcomes import gather_outcomes_numpy
+from vllm_ssd_kernels.gather_outcomes_triton import gather_outcomes_triton
 from vllm_ssd_kernels.keep_paths import keep_paths_torch
 from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
+from vllm_ssd_kernels.lay_out_trees import lay_out_trees_numpy
+from vllm_ssd_kernels.lay_out_trees_triton import lay_out_trees_triton
 from vllm_ssd_kernels.noised_topk import noised_topk_torch
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
 from vllm_ssd_kernels.paged import read_slots
@@ -46,6 +50,13 @@ def test_tree_attention_on_todays_layers(extras, dtype):
     seed = cases.EXTRAS.index(extras)
     args = cases.attention(seed, dtype, (512, 256, 64)[seed % 3], DEVICE)
     assert_attention_agrees(cases.with_extras(extras, *args), dtype)
+
+
+def test_one_program_may_take_every_group(monkeypatch):
+    monkeypatch.setattr("vllm_ssd_kernels.tree_attention_triton._MOST_PROGRAMS", 1)
+    args = cases.attention(4, torch.float16, 64, DEVICE)
+    assert len(args[2].group_owners) > 2
+    assert_attention_agrees(args, torch.float16)
 
 
 def assert_attention_agrees(args, dtype):
@@ -108,15 +119,30 @@ def test_keep_paths(seed, keep):
         assert torch.equal(read_slots(layer, slots), kv)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_lay_out_trees(seed):
+    ours, twins = cases.trees(seed, DEVICE), cases.trees(seed, "cpu")
+    lay_out_trees_triton(*ours)
+    lay_out_trees_numpy(*twins)
+    torch.testing.assert_close(ours, twins, check_device=False)
+    assert (twins[2].rows[:, 0] != -7).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gather_outcomes(seed):
+    ours = gather_outcomes_triton(*cases.outcomes(seed, DEVICE))
+    assert torch.equal(ours.cpu(), gather_outcomes_numpy(*cases.outcomes(seed, "cpu")))
+
+
 @pytest.mark.parametrize("kv_heads", [1, 8])
 def test_the_number_of_rows_never_compiles_tree_attention_again(monkeypatch, kv_heads):
     """Triton compiles again for new constants, and for an integer that newly is 1 or
-    a multiple of 16. Only `splits` is exempt."""
-    launches = set()
+    a multiple of 16. `splits` and `groups` are exempt."""
+    launches, exempt = set(), ("splits", "groups")
 
     def note(kernel, *args, grid, warmup, **constants):
         named = zip(kernel.arg_names, args, strict=False)
-        ints = [n for name, n in named if type(n) is int and name != "splits"]
+        ints = [n for name, n in named if type(n) is int and name not in exempt]
         kinds = [(n == 1, n % 16 == 0) for n in ints]
         launches.add((kernel.fn, *kinds, *constants.items()))
 
@@ -142,4 +168,5 @@ def test_every_kernel_compiles(sm):
     built = subprocess.check_output(command, cwd=tests, env=env, text=True).splitlines()
     kernels = "shared_context", "merge_own", "noised_topk", "coupled_accept"
     kernels += "keep_paths", "merge_drafts", "tree_conv", "tree_recurrence"
+    kernels += "lay_out_trees", "gather_outcomes"
     assert {*built} == {f"{name}_kernel sm_{sm}" for name in kernels}

@@ -14,7 +14,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 from support import kernel_cases as cases
 from vllm_ssd_kernels.coupled_accept_triton import coupled_accept_triton
 from vllm_ssd_kernels.delta_net_triton import tree_conv_triton, tree_recurrence_triton
+from vllm_ssd_kernels.gather_outcomes_triton import gather_outcomes_triton
 from vllm_ssd_kernels.keep_paths_triton import keep_paths_triton
+from vllm_ssd_kernels.lay_out_trees_triton import lay_out_trees_triton
 from vllm_ssd_kernels.merge_drafts_triton import merge_drafts_triton
 from vllm_ssd_kernels.noised_topk_triton import noised_topk_triton
 from vllm_ssd_kernels.tree_attention_triton import tree_attention_triton
@@ -54,4 +56,6 @@ if __name__ == "__main__":
     noised_topk_triton(*cases.topk(1, torch.bfloat16, "cpu"))
     coupled_accept_triton(*cases.accept(0, "cpu"))
     keep_paths_triton(*cases.keep(0, "cpu"))
+    lay_out_trees_triton(*cases.trees(0, "cpu"))
+    gather_outcomes_triton(*cases.outcomes(0, "cpu"))
     merge_drafts_triton(*cases.merge(7, "cpu"))

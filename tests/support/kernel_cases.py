@@ -3,11 +3,15 @@
 import random
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from vllm_ssd.verify.shapes import shapes_of
+from vllm_ssd_kernels import lay_out_trees
 from vllm_ssd_kernels.coupled_accept import coupled_accept_torch
 from vllm_ssd_kernels.delta_net import DeltaNet, StateLayout
+from vllm_ssd_kernels.gather_outcomes import Texts
 from vllm_ssd_kernels.keep_paths import Caches
 from vllm_ssd_kernels.merge_drafts import CELLS, Merged, Offers, Slots
 from vllm_ssd_kernels.scoring import Fp8, Scoring
@@ -155,6 +159,44 @@ def keep(seed, device):
     layers = [layer.contiguous() for layer in layers] if seed % 2 else layers
     slots = torch.randperm(12 * 16)[: starts[-1]]
     return Caches(layers), *(tensor.to(device) for tensor in (slots, starts, paths))
+
+
+def trees(seed, device):
+    """Arguments of `lay_out_trees`. Odd seeds are a CUDA graph's, with padding."""
+    rng = seeded(seed)
+    width, real, is_graph = rng.choice([1, 5, 15, 40]), rng.randint(1, 5), seed % 2 == 1
+    counts = [rng.randint(1, width + 1) for _ in range(real)]
+    tokens = [count + rng.choice([0, 0, 9]) * (count == 1) for count in counts]
+    if is_graph:
+        counts = tokens = counts[:1] * (real + rng.randint(0, 2))
+    parents = [[rng.randint(0, row) for row in range(width)] for _ in range(8)]
+    slots = torch.randint(0, 999, (rng.randint(1, 3), 400))[:, : sum(tokens)]
+    slots[:, sum(tokens[:real]) :] = -1
+    batch = lay_out_trees.Batch(
+        torch.from_numpy(shapes_of(np.array(parents))),
+        torch.randperm(8)[:real],
+        *(torch.tensor([0, *accumulate(n[:real])]).int() for n in (counts, tokens)),
+        torch.cat([rng.randrange(99) + torch.arange(count) for count in tokens]),
+        slots,
+    )
+    shapes = (6, 300), (2, 300), (len(slots), 300, width + 1), (len(slots), 300)
+    tables = lay_out_trees.Tables(*(torch.full(shape, -7) for shape in shapes))
+    sizes = lay_out_trees.Sizes(len(counts), max(counts), is_graph)
+    return tree_map_only(torch.Tensor, lambda t: t.to(device), (batch, sizes, tables))
+
+
+def outcomes(seed, device):
+    """Arguments of `gather_outcomes`. A text may have outgrown the table."""
+    rng = seeded(seed)
+    width, requests = rng.randint(1, 20), rng.randint(1, 6)
+    texts = Texts(
+        torch.randint(1, 999, (6, 40)).int(),
+        torch.randint(width, 42, (6,)).int(),
+        torch.randint(-(2**63), 2**63 - 1, (6,)),
+    )
+    counts = torch.randint(0, width + 1, (requests,)).int()
+    args = texts, torch.randperm(6)[:requests], counts, width
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), args)
 
 
 def merge_slots(slots, candidates, device):

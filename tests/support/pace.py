@@ -59,17 +59,17 @@ def _slow_the_target():
     from vllm_ssd.link import client
     from vllm_ssd.sources.model.proposer import Proposer
 
-    propose = Proposer.propose
+    expect = Proposer.expect
 
-    def propose_after_a_long_step(self, *args):
+    def expect_after_a_long_step(self, *args):
         deadline = time.monotonic() + _PATIENCE
         while _is_working(self.client) and time.monotonic() < deadline:
             if len(self.client.passes) >= int(os.environ.get(PASSES, 12)):
                 break
             self.client.listen(0.002)
-        return propose(self, *args)
+        return expect(self, *args)
 
-    Proposer.propose = propose_after_a_long_step
+    Proposer.expect = expect_after_a_long_step
     if KEEP_DEADLINE not in os.environ:  # On a busy machine it would change the counts.
         client._MIN_AUTO_TIMEOUT = _PATIENCE
 

@@ -4,15 +4,17 @@ A real drafter puts the truth on its main line far more often than in a side bra
 """
 
 import random
+from collections import namedtuple
 
 import numpy as np
 import pytest
 
 from support.engines import tokens_of
-from vllm_ssd.tree.drafts import Drafts, Row
+from vllm_ssd.tree.drafts import ROW, Drafts
 from vllm_ssd.tree.matches import Found
 
 _VOCAB = 49152
+Row = namedtuple("Row", ROW.names)
 
 
 def compare(engine, plain, prompts, params, tolerance=1e-3, **kwargs):
@@ -56,8 +58,10 @@ def _plant(worker, texts):
     def drafts(slots):
         requests, width = [proposer.requests[slot] for slot in slots], proposer._width
         walks = [_walk(rng, request, texts, width) for request in requests]
+        walks = np.array(walks, ROW).reshape(-1, 1 + width)
         nothing = np.zeros((len(walks), width), np.int64)
-        return Drafts(walks, Found(nothing, nothing, nothing * 0.0), 0.0)
+        caps = np.full(len(walks), width)
+        return Drafts(walks, Found(nothing, nothing, nothing * 0.0), 0.0, caps)
 
     proposer._drafts = drafts
 

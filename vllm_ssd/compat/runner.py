@@ -28,6 +28,7 @@ require(
     RequestState,
     *("all_token_ids", "total_len", "prompt_len", "vocab_size"),
     *("req_id_to_index", "num_speculative_steps", "draft_tokens", "max_model_len"),
+    "last_sampled_tokens",
 )
 require(
     InputBatch,

@@ -62,8 +62,9 @@ class SamplingVerifier(RejectionSampler):
         # The fused samplers draw noise that the drafter cannot know.
         sampler.use_flashinfer = sampler.use_xpu_sampler = False
 
-    def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's parent and depth, by its request's slot and its index there."""
+    def lineage(self, batch: Any, positions: Tensor) -> Tensor:
+        """[2, rows]: each row's position in its draft's tree, and its parent.
+        `positions` are those of a chain."""
         raise NotImplementedError
 
     def accept(self, rows: Rows, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,7 +83,9 @@ class SamplingVerifier(RejectionSampler):
     ) -> Any:
         if len(logits) > max_chunk_logits:
             max_chunk_logits = max(1, max_chunk_logits // _SMALLER_CHUNKS)
-        given = logits, input_batch, draft_logits, draft_sampled, pos
+        # vLLM only cuts `pos` into chunks for `_verify`, so the parents go with it.
+        lineage = self.lineage(input_batch, pos).T
+        given = logits, input_batch, draft_logits, draft_sampled, lineage
         return super()._verify_in_chunks(*given, max_chunk_logits, *args)
 
     def _verify(
@@ -90,7 +93,7 @@ class SamplingVerifier(RejectionSampler):
         logits: Tensor,
         draft_logits: object,
         draft_sampled: Tensor,
-        pos: Tensor,
+        pos: Tensor,  # [rows, 2], from `lineage`
         cu_num_logits: Tensor,
         idx_mapping: Tensor,
         idx_mapping_np: np.ndarray,
@@ -99,13 +102,13 @@ class SamplingVerifier(RejectionSampler):
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
         indices, starts = expanded_local_pos, cu_num_logits
-        parents, depths = self.lineage(expanded_idx_mapping, indices)
+        positions, parents = pos.unbind(1)
         sampled, processed = self.sampler.sample(
             logits,
             expanded_idx_mapping,
             idx_mapping,
             idx_mapping_np,
-            pos - indices + depths,  # So siblings share their noise.
+            positions,  # Siblings have the same, and so share their noise.
             draft_sampled,
             indices,
             seq_lens_upper_bound_np,

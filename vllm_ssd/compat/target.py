@@ -24,8 +24,8 @@ require(DefaultModelState, "prepare_attn", "postprocess_state")
 require(
     InputBatch,
     *("num_reqs_after_padding", "num_tokens_after_padding", "num_draft_tokens"),
-    *("query_start_loc_np", "cu_num_logits", "cu_num_logits_np"),
-    *("positions", "input_ids"),
+    *("query_start_loc", "cu_num_logits", "cu_num_logits_np"),
+    *("positions", "input_ids", "expanded_idx_mapping"),
 )
 
 # It gets the batch, each layer's metadata, each KV group's slots, and whether the pass

@@ -29,11 +29,11 @@ class Acceptance:
     def forget(self, slot: int) -> None:
         self._requests.pop(slot, None)
 
-    def observe(self, slot: int, tokens: int, chosen: list[bool]) -> None:
-        """`chosen` covers those of the new tokens that the draft had guessed at."""
+    def observe(self, slot: int, tokens: int, right: int, tried: int) -> None:
+        """Of the new tokens, the draft had guessed at `tried`."""
         if slot not in self._requests:
             self._requests[slot] = EMA(0.0, _REQUEST_MEMORY, weight=0.0)
         self._requests[slot].fade(tokens)
-        if chosen:
-            self._requests[slot].add(sum(chosen), len(chosen))
-            self._engine.observe(sum(chosen), len(chosen))
+        if tried:
+            self._requests[slot].add(right, tried)
+            self._engine.observe(right, tried)

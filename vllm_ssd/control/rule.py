@@ -52,18 +52,19 @@ class Prices(NamedTuple):
     of_a_node: float  # In a pass that is waited for.
     budget: int  # The nodes of each request that a pass has time for.
     acceptance: np.ndarray  # [batch]
+    probe: int  # Its direction: 1 if this step drafts more than pays, and -1 if less.
+    catching_up: int  # The rounds in a row before this one that were spent so.
 
 
 class Rule:
-    """In a step that drafts, the proposer calls `begin` and `budgets`, `waits_for`
-    until that gives nothing, then `row_counts` and `observe_round`. Every step ends
-    with `end_step`."""
+    """While the target verifies, the proposer calls `begin`, `budgets` and `end_step`.
+    Given the outcome, it calls `waits_for` until that gives nothing, then `row_counts`.
+    `observe_round` can wait for the next step. One at width 0 has only `end_step`."""
 
     _prices: Prices
     _expected_wait: float  # The seconds of this step's waits, as they were priced.
     _on_trial: np.ndarray  # Marks the request that a probe drafts for, if there is one.
-    # From `row_counts`, for `observe_round`: each row's tokens, and the rows' seconds.
-    _served: tuple[np.ndarray, float]
+    _served: tuple[Drafts, np.ndarray]  # With the counts of their rows that pay.
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -112,12 +113,15 @@ class Rule:
     def observe_round(self, look_up: float, waits: float, lost: float) -> None:
         """The seconds that it took to make the drafts that `row_counts` last saw, and
         those that the drafter took from the step before."""
-        if self._is_forced or (self._is_probing and self._is_catching_up):
+        if self._is_forced or (self._prices.probe > 0 and self._is_catching_up):
             self._charge_the_probe(lost + max(0, waits - self._expected_wait))
             lost = 0.0
         if not self._is_catching_up:
-            tokens, row_seconds = self._served
-            other = (row_seconds + look_up + lost) / self.step_seconds(self._batch)
+            drafts, counts = self._served
+            is_served = np.arange(self._prices.width) < counts[:, None]
+            tokens = (drafts.chances * is_served).mean(axis=0)
+            seconds = self._row_seconds(counts) + look_up + lost
+            other = seconds / self.step_seconds(self._batch)
             # A wait that overran has changed the pass's curve, so it will not recur.
             self._chooser.observe(self._now, Round(tokens, self._expected_wait, other))
 
@@ -140,16 +144,16 @@ class Rule:
         of_a_node = rate * (passes[budget] - passes[0]) / max(1, batch * budget)
         acceptance = np.array([self.acceptance[slot] for slot in slots])
         self._expected_wait = 0.0
-        self._prices = Prices(
-            width, rate, of_rows, of_a_row, of_a_node, budget, acceptance
-        )
+        costs = rate, of_rows, of_a_row, of_a_node, budget
+        state = self._chooser.probe.direction, self._catching_up
+        self._prices = Prices(width, *costs, acceptance, *state)
 
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
         """For each request, the nodes that a pass may read. It is 0, and the drafter
         rests, unless a chain of drafts would repay its passes, rows and backlog.
 
         `is_able` marks the requests that the drafter could draft for. `backlogs` are 0
-        where they are short.
+        where they are short. If either changes within the step, call this again.
         """
         prices, contention, batch = self._prices, self.setting.contention, self._batch
         price = prices.rate * self._wait_seconds(batch) / batch
@@ -163,7 +167,7 @@ class Rule:
             contention * prices.rate * self._pass_seconds(backlogs) * (backlogs > 0)
         )
         self._on_trial = np.zeros(batch, dtype=bool)
-        if self._is_probing:
+        if prices.probe > 0:
             self._on_trial[np.lexsort((backlogs, ~is_able))[0]] = True
         tokens_a_step = 1 + (chains * (chains > price)).sum(axis=1)
         steps_of_an_answer = self._answer_tokens.mean / tokens_a_step
@@ -171,24 +175,21 @@ class Rule:
         drafts = is_able & (pays | self._on_trial)
         self._is_forced = (drafts & ~pays).any() or not drafts.any()
         is_behind = 2 * np.count_nonzero(backlogs[drafts]) > drafts.sum()
-        self._catching_up = self._catching_up + 1 if is_behind else 0
+        self._catching_up = prices.catching_up + 1 if is_behind else 0
         return prices.budget * drafts
 
     def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
         """The requests that one more pass should serve before the target goes on."""
-        if not (drafts.can_grow & may_wait).any():
+        if not np.count_nonzero(drafts.open_chances[may_wait]):
             return np.zeros(0, dtype=np.int64)
-        # Reading a node gives it a child, which displaces its match or the last row.
-        prices, matched = self._prices, drafts.matched()
-        child = matched + (drafts.open_chances - matched) * prices.acceptance[:, None]
-        gains = child - np.maximum(matched, self._least_to_join(drafts)[:, None])
-        pays = (gains > prices.of_a_node) & may_wait[:, None]
-        if gains[pays].sum() > prices.rate * (
-            seconds := self._wait_seconds(pays.sum())
-        ):
+        prices, least = self._prices, self._least_to_join(drafts)
+        gain, nodes, waiting = drafts.gain_of_reading(
+            may_wait, prices.acceptance, least, prices.of_a_node
+        )
+        if nodes and gain > prices.rate * (seconds := self._wait_seconds(nodes)):
             self._expected_wait += seconds
-            return np.flatnonzero(pays.any(axis=1))
-        trial = np.flatnonzero(may_wait & self._on_trial & drafts.is_a_miss)
+            return waiting
+        (trial,) = (may_wait & self._on_trial & drafts.is_a_miss).nonzero()
         self._is_forced |= len(trial) > 0
         return trial
 
@@ -205,20 +206,17 @@ class Rule:
     def row_counts(self, drafts: Drafts) -> np.ndarray:
         """How many of each draft's tokens the target should verify."""
         prices, counts = self._prices, self._rows_that_pay(drafts)
-        is_served = np.arange(prices.width) < counts[:, None]
-        tokens = (drafts.chances * is_served).mean(axis=0)
-        seconds = (
-            prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0
-        )
-        self._served = tokens, seconds
-        if not (self._chooser.probe.direction and self.setting.trims):
+        self._served = drafts, counts
+        if not (prices.probe and self.setting.trims):
             return counts
         # Fewer rows are tried too. Once they look no cheaper, no draft would have them.
-        more = np.minimum(counts + counts // 2 + 1, (drafts.chances > 0).sum(axis=1))
-        tried = more if self._is_probing else counts // 2
-        lost = (drafts.chances * (np.arange(prices.width) >= tried[:, None]))[is_served]
+        more = np.minimum(counts + counts // 2 + 1, drafts.counts)
+        tried, rows = more if prices.probe > 0 else counts // 2, np.arange(prices.width)
+        lost = drafts.chances[(rows >= tried[:, None]) & (rows < counts[:, None])]
         price = lost.sum() + prices.of_rows[tried.sum()]
-        self._charge_the_probe(max(0.0, price / prices.rate - seconds))
+        self._charge_the_probe(
+            max(0.0, price / prices.rate - self._row_seconds(counts))
+        )
         return tried
 
     # Between steps.
@@ -249,10 +247,10 @@ class Rule:
         """Such rounds say nothing of drafting, unless the drafter never catches up."""
         return 0 < self._catching_up <= _LONGEST_CATCH_UP
 
-    @property
-    def _is_probing(self) -> bool:
-        """Whether this step drafts more than pays, to measure what that gives."""
-        return self._chooser.probe.direction > 0
+    def _row_seconds(self, counts: np.ndarray) -> float:
+        """Untrimmed rows are verified whether or not they hold a draft."""
+        prices = self._prices
+        return prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0.0
 
     def _batch_seconds(self, rows: Any) -> Any:
         """A step's seconds with these rows, less the prompts' share. If the last two
@@ -280,10 +278,10 @@ class Rule:
 
     def _rows_that_pay(self, drafts: Drafts) -> np.ndarray:
         """The whole batch's likeliest rows, as many as gain most over their price."""
+        if not (self.setting.trims and self._prices.width):
+            return drafts.counts
         chances, prices = drafts.chances, self._prices
-        if not (self.setting.trims and prices.width):
-            return (chances > 0).sum(axis=1)
-        order = (-chances).argsort(axis=None, kind="stable")[: (chances > 0).sum()]
+        order = (-chances).argsort(axis=None, kind="stable")[: drafts.counts.sum()]
         tokens = np.append(0.0, chances.take(order).cumsum())
         count = (tokens - prices.of_rows[: len(tokens)]).argmax()
         return np.bincount(order[:count] // prices.width, minlength=len(chances))

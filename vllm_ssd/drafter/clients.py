@@ -6,7 +6,11 @@ import numpy as np
 
 from vllm_ssd.drafter.kv.roster import Roster
 from vllm_ssd.link.channel import Listener
-from vllm_ssd.link.messages import NAME, NODE, Plan, Read
+from vllm_ssd.link.messages import Plan, Read
+from vllm_ssd.tree.compiled import compiled
+from vllm_ssd.tree.copy import NAME, NODE
+from vllm_ssd.tree.forest import Forest
+from vllm_ssd.tree.grower import CHILDREN
 
 
 @dataclass(eq=False)
@@ -54,7 +58,7 @@ class Clients:
         self, nodes: np.ndarray, rows: np.ndarray, has_work: np.ndarray
     ) -> None:
         """`nodes` are the forest's records for the pass. The others are by client."""
-        roster, told = self._roster, np.flatnonzero(self.has_news | (rows > 0))
+        roster, told = self._roster, (self.has_news | (rows > 0)).nonzero()[0]
         self.has_news[:] = has_work
         self.is_asking &= has_work & (rows == 0)
         if not len(told):
@@ -63,9 +67,9 @@ class Clients:
         for tree in roster.long_backlogs():
             name, number = roster.by_tree[tree].name
             backlogs.setdefault(name, {})[number] = int(roster.backlog[tree])
-        names, owners = self._named(nodes, NAME), self.of_tree[nodes["tree"]]
+        names, given = np.empty(len(nodes), NAME), (nodes, self.numbers, self.of_tree)
         for client in map(self._by_index.__getitem__, told.tolist()):
-            reading = names.compress(owners == client.index).tobytes()
+            reading = names[: _name(names, *given, client.index)].tobytes()
             idle, behind = not has_work[client.index], backlogs.get(client.name, {})
             usage = roster.pool.usage
             plan = Plan(client.seen, idle, reading, behind, client.rounds, usage)
@@ -81,18 +85,60 @@ class Clients:
         rows: np.ndarray,  # [clients]
         seconds: float,
     ) -> None:
-        found, owners = self._named(nodes, NODE), self.of_tree[nodes["tree"]]
-        found["position"], found["choice"] = nodes["position"], choices
-        found["tokens"], found["chances"] = children["token"], children["chance"]
-        total = int(rows.sum())
-        for index in np.flatnonzero(rows).tolist():
-            client, own = self._by_index[index], owners == index
-            count = int(rows[index])
-            data = found.compress(own).tobytes(), extras[own].tobytes()
-            read = Read(client.seen, *data, count, seconds, count / total)
+        counts, found = rows.tolist(), np.empty(len(nodes), NODE)
+        given = nodes, children, choices, self.numbers, self.of_tree
+        for index in rows.nonzero()[0].tolist():
+            client, count = self._by_index[index], counts[index]
+            data, own = found[: _describe(found, *given, index)].tobytes(), b""
+            if extras.size:
+                own = extras[self.of_tree[nodes["tree"]] == index].tobytes()
+            read = Read(client.seen, data, own, count, seconds, count / sum(counts))
             self._listener.send(client.name, read)
 
-    def _named(self, nodes: np.ndarray, kind: np.dtype) -> np.ndarray:
-        named = np.empty(len(nodes), kind)
-        named["request"], named["key"] = self.numbers[nodes["tree"]], nodes["key"]
-        return named
+
+def rehearse() -> None:
+    """Compile the loops, which a request must not wait for."""
+    forest, none = Forest(1, 1, 1, CHILDREN), np.zeros(0, np.int64)
+    nodes, children = forest.nodes[:0], forest.children[:0]
+    _name(np.empty(0, NAME), nodes, none, none, 0)
+    _describe(np.empty(0, NODE), nodes, children, none, none, none, 0)
+
+
+@compiled
+def _name(
+    names: np.ndarray,
+    nodes: np.ndarray,
+    numbers: np.ndarray,
+    of_tree: np.ndarray,
+    client: int,
+) -> int:
+    """Writes the names of this client's nodes. Gives how many there are."""
+    count = 0
+    for node in nodes:
+        if of_tree[node.tree] == client:
+            names[count].request, names[count].key = numbers[node.tree], node.key
+            count += 1
+    return count
+
+
+@compiled
+def _describe(
+    found: np.ndarray,
+    nodes: np.ndarray,
+    children: np.ndarray,
+    choices: np.ndarray,
+    numbers: np.ndarray,
+    of_tree: np.ndarray,
+    client: int,
+) -> int:
+    """Likewise, with all that the worker is told of each node."""
+    count = 0
+    for index, node in enumerate(nodes):
+        if of_tree[node.tree] == client:
+            sent, count = found[count], count + 1
+            sent.request, sent.key = numbers[node.tree], node.key
+            sent.position, sent.choice = node.position, choices[index]
+            for rank in range(CHILDREN):
+                child = children[index, rank]
+                sent.tokens[rank], sent.chances[rank] = child.token, child.chance
+    return count

@@ -29,7 +29,7 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.portable.cores import CoreSwitch
 from vllm_ssd.trace import Trace
-from vllm_ssd.tree.grower import CHILDREN, Grower
+from vllm_ssd.tree.grower import Grower
 
 if TYPE_CHECKING:
     from vllm_ssd.drafter.model.model import DraftModel
@@ -96,18 +96,19 @@ class Drafter:
             admitted = clients.count(self.roster.make_room()) > 0
             clients.has_news |= admitted
             is_stale = (has_changed | admitted)[clients.of_tree]
-            self.grower.prioritize(np.flatnonzero(is_stale))
+            self.grower.prioritize(is_stale.nonzero()[0])
 
     def work(self) -> bool:
         """Make one pass, if one is wanted. Outcomes are taken in between two calls."""
         began, clients, forest = self._clock(), self.clients, self.grower.forest
         can_draw = self._samplers.is_seeded.copy()
-        can_draw[self._constraints.unready()] = False
+        for tree in self._constraints.unready():
+            can_draw[tree] = False
         turn = self._turns.next(can_draw)
         nodes = self._open(turn)
         rows = lay_out(turn.chunks, nodes, forest, self.roster)
         records, counts = forest.nodes.take(nodes), clients.count(rows.trees)
-        is_awaited = clients.is_asking.any()
+        is_awaited = np.count_nonzero(clients.is_asking)
         clients.send_plan(records, counts, turn.has_work)
         if not len(rows.trees):
             return False
@@ -121,7 +122,7 @@ class Drafter:
             self.grower.add(nodes, tokens, probs)
         else:
             self.roster.share_prefixes()
-        children = forest.children.take(nodes, axis=0)[:, :CHILDREN]
+        children = forest.children.take(nodes, axis=0)
         seconds = self._clock() - began
         clients.send_nodes(records, children, choices, extras, counts, seconds)
         return True
@@ -155,7 +156,7 @@ class Drafter:
         grower = self.grower
         with self._trace.span("pass", nodes=len(nodes), rows=len(rows.trees)):
             draws = self._samplers.of(
-                grower.forest.nodes[nodes], grower.fan_outs(nodes)
+                grower.forest.nodes.take(nodes), grower.fan_outs(nodes)
             )
             edits = self._constraints.edits(nodes)
             began = self._clock()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm_ssd.config.options import Options
+from vllm_ssd.drafter import clients
 from vllm_ssd.drafter.loop import Drafter
 from vllm_ssd.link.channel import Listener
 from vllm_ssd.link.messages import Load, Ready
@@ -21,6 +22,7 @@ def started(
 
     engine = DraftEngine(load)
     rehearse()
+    clients.rehearse()
     with torch.inference_mode():
         model = model_class(load.options)(load, engine)
         slowest_pass = model.warm_up()

@@ -63,8 +63,8 @@ class FairTurns(Turns):
             self._usage = _KEEP * self._usage + rows + _PASS_ROWS * rows / len(trees)
         return turn
 
-    def _nodes_go_first(self, trees: np.ndarray, is_due: np.ndarray) -> bool:
-        return self._used(is_due).min(initial=np.inf) > self._used(trees).mean()
+    def _nodes_go_first(self, trees: np.ndarray, due: np.ndarray) -> bool:
+        return self._used(due).min(initial=np.inf) > self._used(trees).mean()
 
     def _candidates(self, ready: np.ndarray) -> np.ndarray:
         """Once nodes run short, a client with more than an equal share gets none."""

@@ -16,6 +16,7 @@ from msgspec.msgpack import encode
 from vllm_ssd.link.messages import Failed, Message, ToDrafter, ToWorker
 
 _NOW, _NOW_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _AT_ONCE = 512  # Messages taken in one call, so that a flood cannot hold the caller.
 
 
@@ -65,7 +66,9 @@ class _End:
 
     def _receive(self, timeout: float) -> Iterator[tuple[bytes, Any]]:
         for _ in range(_AT_ONCE):
-            if not self.socket.poll(max(int(timeout * 1000), 0)):
+            # Asking for the events takes a fraction of the time that a poll does.
+            has_news = self.socket.get(_EVENTS) & _READABLE  # type: ignore[operator]
+            if not (has_news or (timeout > 0 and self.socket.poll(timeout * 1000))):
                 return
             sender = self.socket.recv() if self._is_router else b""
             message, timeout = decode(self._decoder, self.socket.recv()), 0.0

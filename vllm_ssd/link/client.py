@@ -13,8 +13,6 @@ import numpy as np
 from vllm_ssd.link.channel import LinkError
 from vllm_ssd.link.counters import Counters
 from vllm_ssd.link.messages import (
-    NAME,
-    NODE,
     Add,
     Chore,
     Done,
@@ -28,14 +26,12 @@ from vllm_ssd.link.messages import (
 )
 from vllm_ssd.link.request import Request
 from vllm_ssd.link.supervisor import Connection, Connector
-from vllm_ssd.tree.drafts import Node, TreeCopy
-from vllm_ssd.tree.grower import CHILDREN
+from vllm_ssd.tree.copy import NAME, NODE, TreeCopy
 
 CATCH_UP_PASSES = 4  # The most passes over committed tokens that a worker waits for.
 _MIN_AUTO_TIMEOUT = 0.25
 _POLL_SECONDS = 0.05  # A wait ends within this time of the drafter's death.
 _PASS_MEMORY = 0.9  # Of the slowest pass's time, with each pass that follows.
-_RANKS = np.arange(CHILDREN)
 
 
 class Drafters(Protocol):
@@ -192,7 +188,7 @@ class DrafterClient:
             case Plan():
                 self._take_plan(message)
             case Read(seen, nodes, extras, rows, seconds, share):
-                self._take_nodes(np.frombuffer(nodes, NODE), extras)
+                self._take_nodes(np.frombuffer(bytearray(nodes), NODE), extras)
                 self._read_after = seen
                 self._slowest_pass = max(seconds, _PASS_MEMORY * self._slowest_pass)
                 self.passes.append(message)
@@ -217,19 +213,15 @@ class DrafterClient:
             else:
                 self._behind.discard(number)
 
-    def _take_nodes(self, nodes: np.ndarray, data: bytes) -> None:
-        tokens, chances = nodes["tokens"], nodes["chances"]
-        sound = (tokens >= 0) & (tokens < self._vocab_size) & (chances > 0)
-        # Twin siblings would make the accepted path ambiguous.
-        sound &= (tokens[:, :, None] == tokens[:, None]).argmax(2) == _RANKS
-        chances = np.where(sound, chances.clip(0, 1), 0)
-        names, size = (nodes["request"], nodes["key"]), len(data) // max(1, len(nodes))
-        columns = *names, nodes["position"], tokens, chances, nodes["choice"]
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for index, (number, key, *node) in enumerate(rows):
+    def _take_nodes(self, nodes: np.ndarray, extras: bytes) -> None:
+        end, size = 0, len(extras) // max(1, len(nodes))
+        for number, run in itertools.groupby(nodes["request"].tolist()):
+            start, end = end, end + len(list(run))
             if request := self._requests.get(number):
-                node.append(data[index * size : (index + 1) * size])
-                request.tree.nodes[key] = Node(*node)
+                request.tree.add(nodes[start:end], self._vocab_size)
+                for at in range(start, end) if size else ():
+                    extra = extras[at * size : (at + 1) * size]
+                    request.tree.extras[int(nodes["key"][at])] = extra
 
     def _send(self, message: Message) -> None:
         if self._connection:

@@ -6,25 +6,12 @@ counts the messages that it sends, and the drafter's replies say how many were `
 
 from typing import Annotated, Any
 
-import numpy as np
 from msgspec import Meta, Struct
 
 from vllm_ssd.config.options import Options
-from vllm_ssd.tree.grower import CHILDREN
 from vllm_ssd.tree.priorities import Aim
 
 PROTOCOL = 4  # Raise it with any change to these messages, but keep `Hello` readable.
-# A node is known by its key, and so are its children: see `tree/keys.py`.
-NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
-NODE = np.dtype(
-    [
-        *NAME.descr,
-        ("position", "<i8"),
-        ("tokens", "<i4", CHILDREN),
-        ("chances", "<f4", CHILDREN),
-        ("choice", "<i4"),  # The draft's own, which a match may have displaced.
-    ]
-)
 SHORT_BACKLOG = 32  # This many unread committed tokens go into a pass with their root.
 NEVER = 2**31 - 1  # The backlog of a request that the drafter has no room for.
 
@@ -233,7 +220,7 @@ class Plan(Message):
 
     seen: int
     idle: bool
-    reading: bytes  # Of `NAME`.
+    reading: bytes  # Of `tree.copy.NAME`.
     backlogs: dict[int, _Count]  # By request, those that are not short.
     rounds: _Count  # Steps with an outcome since the last plan.
     kv_usage: _Share
@@ -243,7 +230,7 @@ class Read(Message):
     """What one pass found."""
 
     seen: int
-    nodes: bytes  # Of `NODE`.
+    nodes: bytes  # Of `tree.copy.NODE`.
     extras: bytes  # Each node's `extra`, all of one length.
     rows: Annotated[int, Meta(gt=0, le=NEVER)]  # This client's.
     seconds: _Seconds

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vllm_ssd.link.messages import Constraints, Sampling, Scope
-from vllm_ssd.tree.drafts import ROW, TreeCopy
+from vllm_ssd.tree.copy import TreeCopy
+from vllm_ssd.tree.drafts import ROW
 from vllm_ssd.tree.priorities import Aim
 
 

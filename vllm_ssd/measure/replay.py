@@ -261,14 +261,16 @@ class Replay(Pair):
         counts = [0] * len(batch)
         if width or size.rows > size.decoding:
             self._look_up_seconds = self._profile.look_up(len(batch))
+            self.proposer.expect([one.slot for one in batch], size, width)
+            wanted = self.proposer.next_width()
             counts = self.proposer.propose(batch, size, width).counts.tolist()
             self.now, self._look_up_seconds = self.now + self._look_up_seconds, 0.0
         else:
             self.proposer.rest(size)
+            wanted = self.proposer.next_width()
         for one, count in zip(self.running.values(), counts, strict=True):
             one.scheduled = width if is_async else count
-        width = self.proposer.next_width()
-        self._feedback.append(SchedulerFeedback(width, len(batch)))
+        self._feedback.append(SchedulerFeedback(wanted, len(batch)))
 
     def _guess(self, number: int, position: int) -> tuple[np.ndarray, np.ndarray]:
         text = self._texts[number]

@@ -6,7 +6,7 @@ from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Rule, Setting
 from vllm_ssd.link.request import Request
 from vllm_ssd.sources.model.proposer import Proposer
-from vllm_ssd.tree.drafts import Drafts, Row
+from vllm_ssd.tree.drafts import Drafts
 from vllm_ssd.tree.priorities import Aim
 
 
@@ -44,10 +44,11 @@ class FixedProposer(Proposer):
     def _new_rule(self) -> Rule:
         return FixedRule(self._setting, waits=self._options.fallback == "wait")
 
-    def _takes_matches(self, walk: list[Row]) -> bool:
-        if len(walk) > 1 or self._options.fallback == "wait":
-            return super()._takes_matches(walk)
-        return self._options.fallback == "ngram"
+    def _drop_matches(self, chances: np.ndarray, walks: np.ndarray) -> None:
+        """On a miss, only the fallback says whether a match is served."""
+        fallback, usual = self._options.fallback, self._options.uses_matches
+        is_usual = walks["chance"][:, 1:].any(axis=1) | (fallback == "wait")
+        chances[~np.where(is_usual, usual, fallback == "ngram")] = 0
 
     def _aim(self, request: Request, budget: int, least: float, served: bytes) -> Aim:
         """A chain is read to its end, however unlikely."""

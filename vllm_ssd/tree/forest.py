@@ -25,17 +25,18 @@ _CHILD = np.dtype([("token", "i8"), ("chance", "f8"), ("node", "i8")])
 class Forest:
     def __init__(self, trees: int, capacity: int, depth: int, children: int) -> None:
         self.trees, self.free, self._depth = trees, capacity, depth
+        self.end = trees  # No index from this one on has been used yet.
         self.nodes = np.zeros(trees + capacity, _NODE)
         self.children = np.zeros((trees + capacity, children), _CHILD)
         self.tree, self.depth = self.nodes["tree"], self.nodes["depth"]
         self.tree[:trees], self.tree[trees:] = range(trees), NONE
         self.depth[:trees] = -1
         self.children["node"], self.children["chance"][:trees, 0] = NONE, 1
-        self._root_keys = [FIRST_KEY] * trees
+        self._root_keys, self._root_positions = [FIRST_KEY] * trees, [1] * trees
         self._tails = np.zeros((trees, TAIL), dtype=np.int64)  # Each ends at the stem.
 
     def root_position(self, tree: int) -> int:
-        return int(self.nodes[tree]["position"]) + 1
+        return self._root_positions[tree]
 
     def plant(self, tree: int, text: list[int]) -> None:
         self.clear(tree)
@@ -50,7 +51,7 @@ class Forest:
     def nodes_of(self, trees: Sequence[int] | np.ndarray) -> np.ndarray:
         chosen = np.zeros(self.trees + 1, dtype=bool)  # The last is for NONE.
         chosen[trees] = True
-        return self.trees + np.flatnonzero(chosen[self.tree[self.trees :]])
+        return self.trees + chosen[self.tree[self.trees : self.end]].nonzero()[0]
 
     def walk(self, tree: int, tokens: list[int]) -> list[int]:
         """The root and the nodes of these tokens, as far as they have been read."""
@@ -75,6 +76,7 @@ class Forest:
         """Give indices to runs of nodes, each the child of the one before."""
         new = _open(self.nodes, parents, firsts, more, counts)
         self.free -= len(new)
+        self.end = max(self.end, int(new[-1]) + 1) if len(new) else self.end
         return new
 
     def add_children(
@@ -97,7 +99,7 @@ class Forest:
         return _tails(self.nodes, self._tails, parents, tokens)
 
     def _set_stem(self, tree: int, text: list[int], root: int) -> None:
-        position = len(text) - 1
+        position = self._root_positions[tree] = len(text) - 1
         key = (self._root_keys[tree] - key_step(text[-1], position)) & MASK
         self.nodes[tree] = tree, NONE, 0, -1, position - 1, 0, key
         self.children[tree, 0] = text[-1], 1.0, root

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_ssd.tree.chances import Chances, Evidence, lead_with_matches, merge
+from vllm_ssd.tree.compiled import compiled
 from vllm_ssd.tree.forest import NONE, Forest
 from vllm_ssd.tree.matches import Found, Matches
 from vllm_ssd.tree.priorities import (
@@ -90,8 +91,10 @@ class Grower:
         forest, limits = self.forest, self.limits
         # A quarter of the indices are kept for a worker that waits.
         room = min(room, forest.free - (0 if is_awaited else limits.nodes // 4))
-        budgets = self.aims["budget"].clip(max=limits.budget) * allowed
-        best = best_of_each_tree(forest.nodes, self.priorities, budgets)
+        budgets = np.minimum(self.aims["budget"], limits.budget) * allowed
+        best = best_of_each_tree(forest.nodes[: forest.end], self.priorities, budgets)
+        if len(best) <= room:
+            return best
         return best[np.sort((-self.priorities.take(best)).argsort()[: max(0, room)])]
 
     def trees_of(self, children: np.ndarray) -> np.ndarray:
@@ -122,8 +125,7 @@ class Grower:
             *(forest.nodes, self.aims, self._served, parents, chances, found.chances),
             *(room, limits.budget, limits.max_len, limits.floor),
         )
-        opened = np.arange(limits.width + 1) < counts[:, None]
-        self._matched = found.tokens[opened], found.lengths[opened]
+        self._matched = _first_of_each(found.tokens, found.lengths, counts)
         return forest.open(parents, firsts, found.tokens, counts)
 
     def add(self, nodes: np.ndarray, tokens: np.ndarray, probs: np.ndarray) -> None:
@@ -148,6 +150,19 @@ class Grower:
             *(forest.nodes, forest.children, self.aims, self._served, nodes),
             *(forest.paths(nodes), limits.floor, limits.max_len, self.priorities),
         )
+
+
+@compiled
+def _first_of_each(
+    tokens: np.ndarray, lengths: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row of both, so many of the first, one row after another."""
+    firsts, at = np.empty((2, counts.sum()), np.int64), 0
+    for row, count in enumerate(counts):
+        for column in range(count):
+            firsts[0, at], firsts[1, at] = tokens[row, column], lengths[row, column]
+            at += 1
+    return firsts[0], firsts[1]
 
 
 def tree_depth(width: int) -> int:

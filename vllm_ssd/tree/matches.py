@@ -106,7 +106,7 @@ class Matches:
 
 
 def tail_of(tokens: list[int]) -> list[int]:
-    return ([-1] * TAIL + tokens[-TAIL:])[-TAIL:]
+    return [-1] * (TAIL - len(tokens)) + tokens[-TAIL:]
 
 
 @compiled

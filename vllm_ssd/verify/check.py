@@ -65,7 +65,7 @@ def _try_a_tree(
     second, so the step after it shows whether that branch's KV and recurrent
     state were kept."""
     model = worker.vllm_config.model_config
-    room, width = min(model.max_model_len, max_tokens), trees.shapes.shape[1] - 1
+    room, width = min(model.max_model_len, max_tokens), trees.shapes.width
     size = min(width, room - 4)
     length = min(length, room - 3 - size)
     numbers = 300 + text + 37 * np.arange(length + size + 1)
@@ -73,12 +73,13 @@ def _try_a_tree(
     prompt, forced, draft = ids[:length], ids[length], ids[length + 1 :]
     draft[1::2] = [forced] * (size // 2)
     parents = np.arange(-1, width - 1).clip(min=0)[None]
+    shape = torch.from_numpy(shapes_of(parents)[0])
     params = SamplingParams(temperature=0, seed=0, allowed_token_ids=[forced])
 
     rehearsal = Rehearsal(worker, length + size + 2, params)
     try:
         rehearsal.prefill(prompt)
-        trees.shapes[rehearsal.slot] = trees.shapes.new_tensor(shapes_of(parents)[0])
+        trees.shapes.by_slot[rehearsal.slot].copy_(shape)
         tree = rehearsal.decode(length, draft)
         after = rehearsal.decode(length + 1 + size // 2, [])
         first = rehearsal.prefill([*prompt, forced, *draft[::2]], length)

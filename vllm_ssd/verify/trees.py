@@ -7,6 +7,7 @@ path's KV moves into the first of those slots. Recurrent layers are in `recurren
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,21 +22,29 @@ from vllm_ssd.compat.attention import (
 )
 from vllm_ssd.compat.runner import InputBatch, RequestState, async_tensor_h2d
 from vllm_ssd.compat.target import Target
-from vllm_ssd.verify.shapes import DEPTH, PARENT, PATH, chain_parents, shapes_of
-from vllm_ssd_kernels.coupled_accept import coupled_accept
+from vllm_ssd.verify.shapes import ShapeTable
+from vllm_ssd_kernels.coupled_accept import Accepted, coupled_accept
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
-from vllm_ssd_kernels.tree_attention import GROUP_ROWS, TreeLayout, tree_attention
+from vllm_ssd_kernels.lay_out_trees import (
+    DEPTH,
+    PARENT,
+    PATH,
+    Batch,
+    Rows,
+    Sizes,
+    Tables,
+    lay_out_trees,
+)
+from vllm_ssd_kernels.tree_attention import TreeLayout, tree_attention
+
+# Making a step's views takes as long as several launches, and its sizes recur.
+_KEPT_VIEWS = 256
 
 
 class _Step(NamedTuple):
-    """The rows that are verified: each request's last token and its draft."""
-
     batch: InputBatch
-    rows: Tensor  # [rows], of the batch
-    owners: Tensor  # [rows], each one's request slot
-    shapes: Tensor  # [rows, columns]
-    positions: Tensor  # [rows], as vLLM gave them
-    kv_slots: Tensor  # [KV groups, rows]
+    rows: Rows  # Those that are verified: each request's last token and its draft.
+    is_mixed: bool  # The batch has other rows too, of prompts.
 
 
 class Trees:
@@ -45,18 +54,24 @@ class Trees:
         self._layers = {name for group in groups for name in group}
         requests, width = states.draft_tokens.shape
         self._device = device = states.draft_tokens.device
-        self._chain = torch.from_numpy(shapes_of(chain_parents(1, width))).to(device)
-        self.shapes = self._chain.repeat(requests, 1, 1)  # By request slot.
+        self.shapes = ShapeTable(requests, width, device)
         self._step: _Step | None = None
+        self._accepted: Accepted | None = None  # If the verifier saw the whole step.
         # [requests, K + 1]: the last step's accepted paths, if it had drafts.
         self.accepted_paths: Tensor | None = None
 
-        # A CUDA graph reads the layout from where it lay at the capture.
-        rows = requests * (width + 1)
-        self._runs = torch.zeros(2, rows + 1, dtype=torch.int64, device=device)
-        self._lengths = torch.zeros_like(self._runs)
-        self._own_slots = self._runs.new_zeros(len(groups), rows, width + 1)
-        self._kv_slots = self._runs.new_zeros(len(groups), rows)
+        # A CUDA graph reads the layout from where it lay at the capture. An even length
+        # aligns every row of a table alike, so Triton compiles its readers once.
+        rows = max(requests * (width + 1), target.max_tokens) // 2 * 2 + 2
+        zeros = partial(torch.zeros, dtype=torch.int64, device=device)
+        self._tables = Tables(
+            zeros(len(Rows._fields), rows),
+            zeros(2, rows),
+            zeros(len(groups), rows, width + 1),
+            zeros(len(groups), rows),
+        )
+        self._chain_positions = Rows(*self._tables.rows).chain_positions
+        self._views = lru_cache(_KEPT_VIEWS)(partial(_views, self._tables))
         alike = defaultdict(list)
         for index, group in enumerate(groups):
             for layer in group.values():
@@ -64,7 +79,10 @@ class Trees:
                     cache = layer.kv_cache
                     kind = cache.dtype, cache.shape[1:], cache.stride()
                     alike[index, kind].append(cache)
-        self._caches = [(key[0], Caches(caches)) for key, caches in alike.items()]
+        self._caches = [
+            (self._tables.kv_slots[key[0]], Caches(caches))
+            for key, caches in alike.items()
+        ]
         self._recurrence = None
         if target.recurrent:  # Its layers are slow to import.
             from vllm_ssd.verify.recurrence import Recurrence
@@ -72,10 +90,6 @@ class Trees:
             self._recurrence = Recurrence(
                 target.recurrent, target.max_tokens, target.state_block_size
             )
-
-    def reset(self, slot: int) -> None:
-        """A new request has no draft yet, but vLLM may pad its prompt as if it had."""
-        self.shapes[slot] = self._chain[0]
 
     def release(self) -> None:
         """The runner may outlive a shutdown, and must not keep the KV cache alive."""
@@ -89,108 +103,105 @@ class Trees:
         is_graph: bool,
     ) -> dict[str, Any]:
         """Just before the pass. If it has drafts, the layers get tree attention."""
-        self._step = None
+        self._step = self._accepted = None
         if is_graph:  # All of its requests have as many rows, padding included.
             requests = batch.num_reqs_after_padding
-            counts = np.full(requests, batch.num_tokens_after_padding // requests)
-            ends = counts.cumsum()
+            counts = [batch.num_tokens_after_padding // requests] * requests
         else:
-            counts = np.diff(batch.cu_num_logits_np)
-            ends = batch.query_start_loc_np[1 : batch.num_reqs + 1]
+            counts = np.diff(batch.cu_num_logits_np).tolist()
+        sizes = Sizes(len(counts), max(counts), is_graph)
         # A head may ask for the metadata of its own layers alone.
-        if counts.max() <= 1 or metadata.keys().isdisjoint(self._layers):
+        if sizes.most_rows <= 1 or self._layers.isdisjoint(metadata):
             return metadata
 
-        host, groups = _index_rows(counts, ends, batch.idx_mapping_np)
-        indexed = async_tensor_h2d(host, device=self._device)
-        self._runs[:, : groups + 1] = indexed[5:, : groups + 1]
-        rows, roots, indices, owners, is_real = indexed[:5, :-1]
-        shapes, positions = self.shapes[owners, indices].long(), batch.positions[rows]
-        shared_len, own_len = self._lengths[:, : len(rows)]
-        torch.mul(batch.positions[roots], is_real, out=shared_len)
-        torch.add(shapes[:, DEPTH], 1, out=own_len)
-        batch.positions[rows] = shared_len + shapes[:, DEPTH]
-        kv_slots = kv_slots.clamp(min=0)  # Padding goes to the null block.
-        own_slots = self._own_slots[:, : len(rows)]
-        own_slots.copy_(kv_slots[:, roots[:, None] + shapes[:, PATH:]])
-        written = self._kv_slots[:, : len(rows)].copy_(kv_slots[:, rows])
-        self._step = _Step(batch, rows, owners, shapes, positions, written)
+        starts = batch.cu_num_logits, batch.query_start_loc
+        given = Batch(*self.shapes.of(batch), *starts, batch.positions, kv_slots)
+        lay_out_trees(given, sizes, self._tables)
+        total = sum(counts)
+        rows, runs, slots = self._views(total, sizes.requests * sizes.groups_each)
+        self._step = step = _Step(batch, rows, total < batch.num_tokens)
 
-        runs = self._runs[0, : groups + 1], self._runs[1, :groups]
         mixed = None
-        if len(rows) < batch.num_tokens:
-            (drafted,) = np.repeat(counts > 1, counts).nonzero()
+        if step.is_mixed:
+            (drafted,) = np.repeat(np.greater(counts, 1), counts).nonzero()
             drafted = async_tensor_h2d(drafted, device=self._device)
-            mixed = _Mixed(rows, drafted, rows[drafted])
-        ours: dict[str, Any] = {}
+            mixed = _Mixed(rows.tokens, drafted, rows.tokens[drafted])
+        ours = dict(metadata)  # A head's layers keep vLLM's.
         if self._recurrence:
-            ours = self._recurrence.prepare(rows, shapes[:, PARENT], metadata)
-        for index, group in enumerate(self._groups):
+            ours |= self._recurrence.prepare(rows.tokens, rows.parents, metadata)
+        lengths = rows.shared_len, rows.own_len
+        for group, (own_slots, written) in zip(self._groups, slots, strict=True):
             made: dict[int, _Attention] = {}  # Most layers share their metadata.
             for name in group:
                 if id(theirs := metadata[name]) not in made:
                     # A backend may split vLLM's blocks, and so has its own table.
-                    table, slots = theirs.block_table, own_slots[index]
-                    layout = TreeLayout(*runs, table, shared_len, own_len, slots)
-                    made[id(theirs)] = _Attention(layout, written[index], mixed, theirs)
+                    layout = TreeLayout(*runs, theirs.block_table, *lengths, own_slots)
+                    made[id(theirs)] = _Attention(layout, written, mixed, theirs)
                 ours[name] = made[id(theirs)]
-        return metadata | ours  # A head's layers keep vLLM's.
+        return ours
 
-    def restore_positions(self) -> None:
-        """vLLM's verifier finds a request's first position from each row's index."""
-        if step := self._step:
-            step.batch.positions[step.rows] = step.positions
+    def restore_positions(self, part: InputBatch) -> None:
+        """After the pass, vLLM finds a request's first position from each row's index.
+        `part` is the step's batch, or this rank's shard of it."""
+        if not (step := self._step):
+            return
+        if step.is_mixed:
+            step.batch.positions[step.rows.tokens] = step.rows.chain_positions
+        else:  # Every row is in the table, so nothing has to be copied.
+            positions = self._chain_positions[: len(step.batch.positions)]
+            step.batch.positions = part.positions = positions
 
-    def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        shapes = self.shapes[slots, indices, :PATH].int()
-        return shapes[:, PARENT], shapes[:, DEPTH]
+    def lineage(self, part: InputBatch, positions: Tensor) -> Tensor:
+        """[2, rows]: each row's position in its tree, and its parent. `positions` are
+        those of a chain."""
+        if self._step and part is self._step.batch:
+            return self._tables.rows[-2:, : len(positions)]
+        indices = part.expanded_local_pos
+        shapes = self.shapes.by_slot[part.expanded_idx_mapping, indices].long()
+        return torch.stack((positions - indices + shapes[:, DEPTH], shapes[:, PARENT]))
 
     def paths(self, slots: Tensor, indices: Tensor) -> Tensor:
         """[rows, K]: the rows after the root down to each of these, and then 0."""
-        return self.shapes[slots, indices, PATH + 1 :]
+        return self.shapes.by_slot[slots, indices, PATH + 1 :]
+
+    def note_accepted(self, part: InputBatch, accepted: Accepted) -> None:
+        step = self._step
+        if step and part is step.batch and len(accepted.counts) == part.num_reqs:
+            self._accepted = accepted
 
     def keep_accepted(self) -> None:
-        """Moves the accepted paths' KV and states to where a chain would have them.
+        """Moves the accepted paths' KV and states to where a chain would have them."""
+        step, self.accepted_paths = self._step, None
+        if step and step.batch.num_draft_tokens:
+            accepted = self._accepted or self._walk_again(step)
+            self.accepted_paths, starts = accepted.paths, step.batch.cu_num_logits
+            for kv_slots, caches in self._caches:
+                keep_paths(caches, kv_slots, starts, accepted.paths)
+            if self._recurrence:
+                self._recurrence.keep(accepted, step.rows.positions[starts[:-1]])
+        self._step = self._accepted = None
 
-        Each rank finds the paths from the committed tokens, since with batch-sharded
-        sampling its verifier has seen only some of the requests.
-        """
-        step, self._step, self.accepted_paths = self._step, None, None
-        if not (step and step.batch.num_draft_tokens):
-            return
+    def _walk_again(self, step: _Step) -> Accepted:
+        """The verifier has seen the requests in chunks, or with batch-sharded sampling
+        only some of them, or none. So the paths are found from the committed tokens."""
         batch, history = step.batch, self._states.all_token_ids.gpu
+        self.restore_positions(batch)
+        slots, width = batch.expanded_idx_mapping, self.shapes.width + 1
         # A row's sample is the token at the position after the row's own.
-        after = self._lengths[:, : len(step.rows)].sum(0)
-        committed = history[step.owners, after.clamp(max=history.shape[1] - 1)]
-        inputs, starts = batch.input_ids[step.rows], batch.cu_num_logits
-        parents, width = step.shapes[:, PARENT], self.shapes.shape[1]
-        accepted = coupled_accept(committed, inputs, parents, starts, width)
-        self.accepted_paths = paths = accepted.paths
-        for group, caches in self._caches:
-            keep_paths(caches, step.kv_slots[group], starts, paths)
-        if self._recurrence:
-            self._recurrence.keep(accepted, step.positions[starts[:-1]])
+        after = step.rows.positions[: len(slots)] + 1
+        committed = history[slots, after.clamp(max=history.shape[1] - 1)]
+        inputs, starts = batch.input_ids[step.rows.tokens], batch.cu_num_logits
+        return coupled_accept(committed, inputs, step.rows.parents, starts, width)
 
 
-def _index_rows(
-    counts: np.ndarray, ends: np.ndarray, slots: np.ndarray
-) -> tuple[np.ndarray, int]:
-    """[7, rows + 1], and the number of tree attention's groups.
-
-    For each verified row: its place in the batch, its root's, its index within its
-    request, that request's slot, and whether it is more than padding. Then for each
-    group: its first row, and its request.
-    """
-    requests = np.repeat(np.arange(len(counts)), counts)
-    indices = np.arange(len(requests)) - (counts.cumsum() - counts)[requests]
-    roots, is_real = (ends - counts)[requests], requests < len(slots)
-    table = np.zeros((7, len(requests) + 1), dtype=np.int64)
-    owners = slots.take(requests, mode="clip")
-    table[:5, :-1] = roots + indices, roots, indices, owners, is_real
-    (starts,) = (indices % GROUP_ROWS == 0).nonzero()
-    table[5:, : len(starts)] = starts, requests[starts]
-    table[5, len(starts)] = len(requests)
-    return table, len(starts)
+def _views(
+    tables: Tables, rows: int, groups: int
+) -> tuple[Rows, tuple[Tensor, Tensor], list[tuple[Tensor, Tensor]]]:
+    """A step's part of the tables: its rows, its groups' starts and requests, and each
+    KV group's slots."""
+    runs = tables.groups[0, : groups + 1], tables.groups[1, :groups]
+    slots = zip(tables.own_slots[:, :rows], tables.kv_slots[:, :rows], strict=True)
+    return Rows(*tables.rows[:, :rows]), runs, list(slots)
 
 
 class _Mixed(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vllm_ssd.compat.check import overrides
@@ -17,20 +18,25 @@ class CoupledVerifier(SamplingVerifier):
     """Follows the draft for as long as it holds what plain vLLM would sample."""
 
     trees: Trees | None = None
+    _batch: InputBatch  # The one being verified.
 
     def __call__(self, logits: Tensor, input_batch: InputBatch, *args: Any) -> Any:
         if not self.trees:
             return super().__call__(logits, input_batch, *args)
-        self.trees.restore_positions()
+        self._batch = input_batch
+        self.trees.restore_positions(input_batch)
         with along_paths(self.sampler, self.trees.paths):
             return super().__call__(logits, input_batch, *args)
 
-    def lineage(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            self.trees.lineage(slots, indices) if self.trees else (indices - 1, indices)
-        )
+    def lineage(self, batch: InputBatch, positions: Tensor) -> Tensor:
+        if self.trees:
+            return self.trees.lineage(batch, positions)
+        return torch.stack((positions, batch.expanded_local_pos - 1))
 
     def accept(self, rows: Rows, width: int) -> Accepted:
-        return coupled_accept(
+        accepted = coupled_accept(
             rows.sampled, rows.inputs, rows.parents, rows.starts, width
         )
+        if self.trees:
+            self.trees.note_accepted(self._batch, accepted)
+        return accepted

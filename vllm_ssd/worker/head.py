@@ -110,7 +110,7 @@ class HeadSpeculator(Speculator):
         **others: Any,
     ) -> Tensor:
         """[requests, K]: each request's draft, then filler."""
-        batch, last = input_batch, last_sampled[input_batch.idx_mapping]
+        batch = input_batch
         width = (
             self._width if num_speculative_tokens is None else num_speculative_tokens
         )
@@ -131,12 +131,12 @@ class HeadSpeculator(Speculator):
             **others,
         )
         if dummy_run:
-            return last.repeat(1, self._width)
+            return self._no_drafts(batch, last_sampled)
         if self._rests(batch, width):
             self.source.rest(batch)
-            return last.repeat(1, self._width)
+            return self._no_drafts(batch, last_sampled)
         guesses = self._guesses(batch, chain, depth) if depth else None
-        return self._draft(Outcome(batch, num_sampled, seeds, guesses), width, last)
+        return self._draft(Outcome(batch, num_sampled, seeds, guesses), width)
 
     def _update_depth(self) -> None:
         """Every rank runs the head, so now and then the first tells the others."""

@@ -82,19 +82,19 @@ class ModelSpeculator(Speculator):
         **unused: Any,
     ) -> Tensor:
         """[requests, K]: each request's draft, then filler."""
-        batch, last = input_batch, last_sampled[input_batch.idx_mapping]
+        batch = input_batch
         width = (
             self._width if num_speculative_tokens is None else num_speculative_tokens
         )
         if dummy_run:
-            return last.repeat(1, self._width)
+            return self._no_drafts(batch, last_sampled)
         if self._rests(batch, width):
             self._cores.borrow(True)
             self.source.rest(batch)
-            return last.repeat(1, self._width)
+            return self._no_drafts(batch, last_sampled)
 
         self._cores.borrow(False)
-        tokens = self._draft(Outcome(batch, num_sampled, seeds), width, last)
+        tokens = self._draft(Outcome(batch, num_sampled, seeds), width)
         prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
         self._cores.borrow(bool((prefilled < batch.prefill_len_np).any()))
         return tokens

@@ -68,7 +68,7 @@ class Speculator(BaseSpeculator):
             self._has_served = True
             self.source.begin_serving()
         if trees := self._shape.trees:
-            trees.reset(req_index)
+            trees.shapes.reset(req_index)
         if params := new_req_data.sampling_params:
             branches = trees and self._is_serving and self._shape.can_branch(params)
             self.source.add(req_index, new_req_data, bool(branches))
@@ -87,19 +87,22 @@ class Speculator(BaseSpeculator):
         """Whether this step verified no draft, and none is wanted for the next."""
         return not width and batch.num_draft_tokens_per_req is None
 
-    def _draft(self, outcome: Outcome, width: int, last: Tensor) -> Tensor:
-        """[requests, K]: each request's draft, then its `last` token as filler."""
-        wanted = self._wanted._replace(shapes=bool(self._shape.trees))
+    def _no_drafts(self, batch: InputBatch, last_sampled: Tensor) -> Tensor:
+        return last_sampled[batch.idx_mapping].repeat(1, self._width)
+
+    def _draft(self, outcome: Outcome, width: int) -> Tensor:
+        """[requests, K]: each request's draft, then filler."""
+        wanted = self._wanted._replace(
+            shapes=bool(self._shape.trees),
+            # Unless the scheduler trims it off, -1 would crash the target's embedding.
+            filler=not (self._trims and self._is_serving),
+        )
         own, share = self.source.draft(outcome, width, wanted), get_tp_group().broadcast
         draft = Draft._make(part if part is None else share(part) for part in own)
-        if not (self._trims and self._is_serving):
-            # Filler must be a valid id: -1 would crash the target's embedding.
-            filled = torch.where(draft.tokens < 0, last, draft.tokens)
-            draft = draft._replace(tokens=filled)
         self._hand_over(draft, outcome.batch)
         return draft.tokens
 
     def _hand_over(self, draft: Draft, batch: InputBatch) -> None:
         """Put what the next verification needs where it will look."""
         if (trees := self._shape.trees) and draft.shapes is not None:
-            trees.shapes[batch.idx_mapping] = draft.shapes
+            trees.shapes.put(batch, draft.shapes)

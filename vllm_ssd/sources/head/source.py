@@ -49,7 +49,7 @@ class HeadSource(Source):
         self._spec = config.speculative_config
         is_staged = self._spec.ssd_options.staged
         self._matcher = Matcher(config, device, states) if is_staged else None
-        slots, self._most = states.draft_tokens.shape
+        slots = len(states.draft_tokens)
         # With no head there is one depth, which never has a guess.
         shape = slots, max(1, self._spec.ssd_depth), guesses_at_a_depth(has_children)
         self._no_guesses = Guesses(
@@ -105,9 +105,11 @@ class HeadSource(Source):
         merged = merge_drafts(offers, self._slots, totals[0] / totals[1], totals, width)
         report = num_sampled.float(), merged.sides, merged.chances[:, :width]
         self._end_step(batch, width, torch.column_stack(report))
-        return Draft(
-            merged.tokens, merged.shapes if wanted.shapes else None, None, None
-        )
+        tokens = merged.tokens
+        if wanted.filler:
+            last = self._states.last_sampled_tokens[batch.idx_mapping]
+            tokens = torch.where(tokens < 0, last, tokens)
+        return Draft(tokens, merged.shapes if wanted.shapes else None, None, None)
 
     def choose_depth(self) -> int:
         return self.meter.depths.choose()

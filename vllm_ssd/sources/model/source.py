@@ -26,7 +26,23 @@ from vllm_ssd.sources.model.requests import request_of
 from vllm_ssd.sources.source import HostDraft, Outcome, Source
 from vllm_ssd.sources.speedup import StepSize
 from vllm_ssd.trace import Trace
+from vllm_ssd.tree.compiled import compiled
+from vllm_ssd.tree.drafts import ROW
 from vllm_ssd.tree.matches import Matches
+from vllm_ssd_kernels.gather_outcomes import COUNT, TOKENS, Texts, gather_outcomes
+
+
+class Download:
+    """A copy to the host, which a GPU makes once it has done the work before it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._event = tensor.to("cpu", non_blocking=True), None
+        if tensor.is_cuda:
+            self._event = torch.cuda.Event()
+            self._event.record()
+
+    def is_done(self) -> bool:
+        return self._event is None or self._event.query()
 
 
 class ModelSource(Source):
@@ -36,15 +52,19 @@ class ModelSource(Source):
         super().__init__(states, device)
         self.proposer = proposer
         self._log: DrafterLog | None = None
-        self._depths = torch.arange(states.num_speculative_steps + 1, device=device)
+        self._next_width = self._most
+        # This compiles the loop, which a request must not wait for.
+        nothing, none = np.zeros((0, 1), np.int64), np.zeros(0, np.int64)
+        rows, chances = np.zeros((0, 1), ROW), nothing.astype(np.float32)
+        _write_out(rows, none, none, nothing, nothing, chances)
         self._slots: dict[str, int] = {}  # By vLLM's id for the request.
         self._ids: dict[int, str] = {}
         # The slots of requests that want more than one token. Others never decode.
         self._drafted: set[int] = set()
 
     def rest(self, batch: InputBatch) -> None:
-        self.proposer.trace.end("verify")
         self.proposer.rest(self._size_of(batch))
+        self._choose_width()
         self._begin_verification(batch, {}, {})
 
     def add(self, slot: int, new: NewRequestData, branches: bool) -> None:
@@ -68,26 +88,29 @@ class ModelSource(Source):
         return self.proposer.client.is_idle()
 
     def _fill(self, outcome: Outcome, width: int, draft: HostDraft) -> None:
-        batch, (tokens, parents, chances, extras) = outcome.batch, draft
-        self.proposer.trace.end("verify")
+        batch, proposer = outcome.batch, self.proposer
+        download = self._download(outcome)
         self._remove(self._slots.keys() - self._states.req_id_to_index.keys())
+        size = self._size_of(batch)
+        proposer.expect(self._sampling(batch), size, width, download.is_done())
+        self._choose_width()
         with gpu_sync_allowed():
-            verified = self._verified(outcome)
-        size, indices = self._size_of(batch), np.array(list(verified), np.int64)
-        outcomes = list(verified.values())
-        requests, drafts, counts = self.proposer.propose(outcomes, size, width)
-        served = which, columns = np.nonzero(np.arange(width) < counts[:, None])
-        places = indices[which], columns
-        tokens[places], parents[places] = drafts.tokens[served], drafts.parents[served]
-        chances[places] = drafts.chances[served] / drafts.parent_chances[served]
+            outcomes = self._wait_for(download)
+            verified = self._verified(batch, outcomes)
+        if draft.has_filler:
+            last = [one[TOKENS + max(0, one[COUNT] - 1)] for one in outcomes]
+            draft.tokens.T[:] = last
+        requests, drafts, counts = proposer.propose([*verified.values()], size, width)
+        _write_out(drafts.rows, counts, np.array([*verified], np.int64), *draft[:3])
 
-        rows, trees = {}, {}
+        rows, trees, names = {}, {}, batch.req_ids
         for at, (index, request) in enumerate(zip(verified, requests, strict=True)):
-            rows[batch.req_ids[index]] = len(request.draft)
+            rows[names[index]] = len(request.draft)
             if request.branches and batch.has_structured_output_reqs:
-                trees[batch.req_ids[index]] = request.draft["parent"].tolist()
-            if extras.size:
-                _copy_extras(request, drafts.rows[at, : counts[at]], extras[index])
+                trees[names[index]] = request.draft["parent"].tolist()
+            if draft.extras.size:
+                parents = drafts.rows[at, : counts[at]]
+                _copy_extras(request, parents, draft.extras[index])
         self._begin_verification(batch, rows, trees)
 
     def _remove(self, ids: Iterable[str]) -> None:
@@ -96,32 +119,53 @@ class ModelSource(Source):
             self._drafted.discard(slot)
             self.proposer.remove(slot)
 
+    def _choose_width(self) -> None:
+        self._next_width = self.proposer.next_width()
+        if self._log:
+            self._log.maybe_write(self.proposer.stats)
+
     def _begin_verification(
         self, batch: InputBatch, rows: dict[str, int], parents: dict[str, list[int]]
     ) -> None:
-        width = self.proposer.next_width()
-        self.feedback = SchedulerFeedback(width, batch.num_reqs, rows, parents)
-        if self._log:
-            self._log.maybe_write(self.proposer.stats)
+        self.feedback = SchedulerFeedback(
+            self._next_width, batch.num_reqs, rows, parents
+        )
         self.proposer.trace.begin("verify", requests=batch.num_reqs)
 
-    def _verified(self, outcome: Outcome) -> dict[int, Verified]:
+    def _sampling(self, batch: InputBatch) -> list[int]:
+        """The slots of the requests that sample in this step, and will go on."""
+        read = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+        slots = batch.idx_mapping_np[read >= batch.prefill_len_np].tolist()
+        return [slot for slot in slots if slot in self._drafted]
+
+    def _download(self, outcome: Outcome) -> Download:
+        states, slots = self._states, outcome.batch.idx_mapping
+        texts = Texts(states.all_token_ids.gpu, states.total_len.gpu, outcome.seeds)
+        return Download(
+            gather_outcomes(texts, slots, outcome.num_sampled, 1 + self._most)
+        )
+
+    def _wait_for(self, download: Download) -> list[list[int]]:
+        """While a GPU verifies, the drafter's messages are taken in."""
+        while not download.is_done():
+            self.proposer.client.listen()
+        return download.tensor.tolist()
+
+    def _verified(
+        self, batch: InputBatch, outcomes: list[list[int]]
+    ) -> dict[int, Verified]:
         """By row of the batch, for the requests that have sampled."""
-        batch, num_sampled, seeds, _ = outcome
-        slots, history = batch.idx_mapping, self._states.all_token_ids.gpu
-        starts = (self._states.total_len.gpu[slots] - num_sampled)[:, None]
-        columns = (starts + self._depths).clamp(max=history.shape[1] - 1)
-        new = history[slots[:, None], columns]
-        outcomes = torch.cat((starts, num_sampled[:, None], seeds[slots, None], new), 1)
-        scheduled, verified = batch.num_draft_tokens_per_req, {}
-        for row, (start, count, seed, *tokens) in enumerate(self._to_host(outcomes)):
-            slot, tokens = int(batch.idx_mapping_np[row]), tokens[:count]
+        verified, scheduled = {}, batch.num_draft_tokens_per_req
+        drafted = [0] * batch.num_reqs if scheduled is None else scheduled.tolist()
+        for row, slot in enumerate(batch.idx_mapping_np.tolist()):
+            start, count, seed = outcomes[row][:TOKENS]
             if count and slot in self._drafted:
+                tokens = outcomes[row][TOKENS : TOKENS + count]
                 # Steps at width 0 were not looked at.
                 if (known := len(self.proposer.requests[slot].tokens)) < start:
+                    history = self._states.all_token_ids.gpu
                     tokens = history[slot, known:start].tolist() + tokens
-                drafted = 0 if scheduled is None else int(scheduled[row])
-                verified[row] = Verified(slot, tokens, count - 1, drafted, seed)
+                verified[row] = Verified(slot, tokens, count - 1, drafted[row], seed)
         return verified
 
     def _size_of(self, batch: InputBatch) -> StepSize:
@@ -132,16 +176,6 @@ class ModelSource(Source):
         ends = (left > 0) & (batch.num_scheduled_tokens >= left)
         ended = self._drafted.intersection(batch.idx_mapping_np[ends].tolist())
         return size._replace(ended_prompts=len(ended))
-
-    def _to_host(self, tensor: Tensor) -> list[list[int]]:
-        """While a GPU verifies, the drafter's messages are taken in."""
-        copy = tensor.to("cpu", non_blocking=True)
-        if tensor.is_cuda:
-            done = torch.cuda.Event()
-            done.record()
-            while not done.query():
-                self.proposer.client.listen()
-        return copy.tolist()
 
 
 class ConnectedSource(ModelSource):
@@ -182,7 +216,23 @@ class ConnectedSource(ModelSource):
 def _copy_extras(request: Request, parents: np.ndarray, extras: np.ndarray) -> None:
     """For a chain, as far as its tokens come from the drafter and not from a match."""
     for parent, floats in zip(parents, extras, strict=False):
-        node = request.tree.nodes.get(int(parent["key"]))
-        if not node or len(node.extra) != floats.nbytes:
+        extra = request.tree.extras.get(int(parent["key"]), b"")
+        if len(extra) != floats.nbytes:
             return
-        floats[:] = np.frombuffer(node.extra, np.float32)
+        floats[:] = np.frombuffer(extra, np.float32)
+
+
+@compiled
+def _write_out(
+    rows: np.ndarray,
+    counts: np.ndarray,
+    indices: np.ndarray,  # [drafts], each one's row of the batch
+    tokens: np.ndarray,
+    parents: np.ndarray,
+    chances: np.ndarray,
+) -> None:
+    for at, index in enumerate(indices):
+        for column in range(counts[at]):
+            row = rows[at, 1 + column]
+            tokens[index, column], parents[index, column] = row.token, row.parent
+            chances[index, column] = row.chance / rows[at, row.parent].chance

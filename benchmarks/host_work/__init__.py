@@ -1,0 +1,1 @@
+"""The work outside the models, timed with the models taken out."""
