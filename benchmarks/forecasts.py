@@ -4,6 +4,7 @@ Stock is raced with each config that `plan` found best at some load or setting.
 """
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def compare(plan: dict, bench: saved.Results) -> None:
         stock, plain = Judge(runs, bench.runs).ratios(DECODING)
         forecasts = (
             speeds["ssd"] / speeds["stock"],
-            plain.run.median("estimated_speedup"),
+            plain.run.median("estimated_speedup") or math.nan,
         )
         cells = [
             f"{forecast:.2f}x | {found.speed:.2f}x | {forecast / found.speed - 1:+.0%}"

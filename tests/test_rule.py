@@ -163,6 +163,8 @@ def test_a_slow_link_is_seldom_waited_for():
 def test_a_long_prompt_on_shared_hardware_does_not_end_drafting():
     padded = [text._replace(tokens=[*range(2000), *text.tokens]) for text in texts(0)]
     replay = started(DEAR_ROWS, Situation(padded))
+    # The estimated speed-up has no need of plain steps, so only the rule sets widths.
+    replay.proposer.rule.step_seconds.least_rows = 1
     widths = [run(replay, 1) and replay.proposer.stats()["width"] for _ in range(80)]
     assert all(widths) and replay.client.counters.accepted_tokens > 60
 
@@ -187,8 +189,9 @@ def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
 
 def test_fewer_rows_are_tried_even_if_they_look_no_cheaper():
     replay = started(DEAR_ROWS, steps=2)
-    replay.proposer.rule.step_seconds._seconds[:] = 0.34
-    replay.proposer.rule.step_seconds.observe = lambda rows, seconds: None
+    curve = replay.proposer.rule.step_seconds
+    curve._seconds[:], curve.least_rows = 0.34, 1
+    curve.observe = lambda rows, seconds: None
     rows = [run(replay, 1)["drafted_tokens"] for _ in range(30)]
     assert rows.count(7) >= 3 and rows.count(15) > 15
 

@@ -53,7 +53,7 @@ def look_up() -> Figures:
     from vllm_ssd.sources.model.source import ModelSource
     from vllm_ssd.sources.source import Outcome, Wanted
     from vllm_ssd.trace import Trace
-    from vllm_ssd.tree.drafts import Node
+    from vllm_ssd.tree.copy import NODE
     from vllm_ssd.tree.keys import FIRST_KEY, key_after
     from vllm_ssd.tree.matches import Matches
 
@@ -69,6 +69,9 @@ def look_up() -> Figures:
         idx_mapping=zero,
         idx_mapping_np=np.zeros(1, dtype=np.intp),
         num_draft_tokens_per_req=None,
+        num_scheduled_tokens=np.ones(1),
+        num_computed_prefill_tokens_np=np.ones(1),
+        prefill_len_np=np.ones(1),
     )
     no_drafter: Any = SimpleNamespace(connection=None, restarts=0)
     proposer = Proposer(
@@ -83,11 +86,14 @@ def look_up() -> Figures:
     def step() -> torch.Tensor:
         return source.draft(Outcome(batch, (zero + 1).int(), zero), K, Wanted()).tokens
 
+    chain = np.zeros(K, NODE)
+    chain["key"] = [key_after(FIRST_KEY, 0, [0] + [5] * depth) for depth in range(K)]
+    chain["position"], chain["choice"] = 1 + np.arange(K), 5
+    chain["tokens"][:, 0], chain["chances"][:, 0] = 5, 0.9
+    source._drafted.add(0)
     for _ in range(200):
         proposer.add(0, request := Request([0], Sampling(), started=True))
-        for depth in range(K):
-            key = key_after(FIRST_KEY, 0, [0] + [5] * depth)
-            request.tree.nodes[key] = Node(1 + depth, [5], [0.9], 5)
+        request.tree.add(chain, setting.VOCAB)
         tokens, host_us, device_us = _time_behind_a_pass(step, ())
         assert tokens.tolist() == [[5] * K]
         host.append(host_us)

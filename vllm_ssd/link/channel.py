@@ -68,7 +68,8 @@ class _End:
         for _ in range(_AT_ONCE):
             # Asking for the events takes a fraction of the time that a poll does.
             has_news = self.socket.get(_EVENTS) & _READABLE  # type: ignore[operator]
-            if not (has_news or (timeout > 0 and self.socket.poll(timeout * 1000))):
+            wait_ms = int(timeout * 1000)
+            if not (has_news or (timeout > 0 and self.socket.poll(wait_ms))):
                 return
             sender = self.socket.recv() if self._is_router else b""
             message, timeout = decode(self._decoder, self.socket.recv()), 0.0

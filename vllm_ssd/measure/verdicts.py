@@ -26,10 +26,10 @@ def verdicts(runs: list[Run]) -> Iterator[str]:
         judge = Judge([run for own in settings.values() for run in own], runs)
         choices = [_choose(judge, own, name) for name, own in settings.items()]
         if choices := [choice for choice in choices if choice.over]:
-            equal, own = choices[0], choices[-1]
+            equal, apart = choices[0], choices[-1]
             # A win over a baseline that was kept off some cores would mean nothing.
-            is_better = judge.ratio(own.run, equal.run, WITH_PROMPT).is_a_win
-            yield f"{case.load}: {_describe(own if is_better else equal, failed)}"
+            is_better = judge.ratio(apart.run, equal.run, WITH_PROMPT).is_a_win
+            yield f"{case.load}: {_describe(apart if is_better else equal, failed)}"
 
 
 def _choose(judge: Judge, runs: list[Run], hardware: str) -> _Choice:

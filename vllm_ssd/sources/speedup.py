@@ -41,6 +41,7 @@ class Speedup:
         # be compared with.
         self._guessed = Counter[int]()
         self._unknown: int | None = None  # That power, if the last step was such a one.
+        self._had_prompts = False  # In the last step.
 
     @property
     def estimate(self) -> float | None:
@@ -51,7 +52,8 @@ class Speedup:
     def asks_for_a_plain_step(self) -> bool:
         """While wide drafts pay, the rule never times one. So a few are asked for, once
         for each size of batch. Call this once in each step."""
-        if self._unknown is None:
+        # Beside a prompt, a step would have too many rows to stand for a plain one.
+        if self._unknown is None or self._had_prompts:
             return False
         self._guessed[self._unknown] += 1
         return 0 < self._guessed[self._unknown] - _WAIT_STEPS <= _PLAIN_STEPS
@@ -76,6 +78,7 @@ class Speedup:
         plain = float((plain + whole - step(size.rows)) * (verifying - lost) / whole)
         is_known = size.rows == size.decoding or step.least_rows <= 2 * size.decoding
         self._unknown = None if is_known else size.decoding.bit_length()
+        self._had_prompts = size.prompt_rows > 0
         if is_known:
             self.observe(plain, verifying + drafting)
         if not size.prompt_rows:

@@ -132,7 +132,7 @@ def _walk(
     for index in range(len(rows)):
         row = rows[index]
         if index:
-            row.parent, rank = divmod(offers[:index].argmax(), CHILDREN)
+            row.parent, rank = divmod(int(offers[:index].argmax()), CHILDREN)
             row.chance, offers[row.parent, rank] = offers[row.parent, rank], 0
             if not row.chance:
                 return

@@ -47,7 +47,7 @@ class Drafts:
 
     @property
     def can_grow(self) -> np.ndarray:
-        return self.open_chances.any(axis=1)
+        return self.open_chances.max(axis=1) > 0
 
     @property
     def parent_chances(self) -> np.ndarray:
