@@ -81,6 +81,7 @@ class Client:
             rest, rounds = rest[count + 1 :], rounds + 1
         self.proposer.remove(0)
         tokens = len(self._answer) - len(rest)
+        self.proposer.stats()  # This counts the last round.
         return asdict(self._link.counters) | {"tokens": tokens, "played": rounds}
 
 

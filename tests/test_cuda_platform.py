@@ -34,7 +34,7 @@ OPTIONS = [
     *map(
         json.loads,
         re.findall(
-            r"```json\n(\{.*?\})\n```", (ROOT / "docs/options.md").read_text(), re.S
+            r"```json\n(\{.*?\})\n```", (ROOT / "docs/paper.md").read_text(), re.S
         ),
     ),
 ]

@@ -169,6 +169,14 @@ def test_a_long_prompt_on_shared_hardware_does_not_end_drafting():
     assert all(widths) and replay.client.counters.accepted_tokens > 60
 
 
+def test_new_weights_inherit_nothing_from_the_last_round():
+    replay = started(OWN_GPU, ONE._replace(useless=1.0), 20)
+    first_guess = started(OWN_GPU).proposer.rule.acceptance[0]
+    replay.load_draft()
+    replay.proposer.stats()
+    assert replay.proposer.rule.acceptance[0] == first_guess
+
+
 def test_a_drafter_that_misses_its_deadline_is_no_longer_waited_for():
     replay = Replay(OWN_GPU, Options(timeout_ms=10))
     replay.enter(ONE._replace(pass_slowdown=20))

@@ -11,7 +11,10 @@ from benchmarks.gpu_check import setting
 from benchmarks.gpu_check.setting import DEVICE, NODES, PAGE, Figures, K, device_us
 from vllm_ssd.drafter.model.draws import LIKELIEST
 from vllm_ssd.tree.grower import CHILDREN
+from vllm_ssd.verify.shapes import chain_parents, shapes_of
+from vllm_ssd_kernels import lay_out_trees
 from vllm_ssd_kernels.coupled_accept import coupled_accept
+from vllm_ssd_kernels.gather_outcomes import Texts, gather_outcomes
 from vllm_ssd_kernels.keep_paths import Caches, keep_paths
 from vllm_ssd_kernels.noised_topk import noised_topk, noised_topk_torch
 from vllm_ssd_kernels.scoring import Scoring
@@ -45,19 +48,31 @@ def run() -> Figures:
         }
     starts = torch.tensor([0, K + 1], dtype=torch.int32, device=DEVICE)
     rows = rows[: K + 1]
-    accept = (
-        rows + 1,
-        rows.int(),
-        rows - 1,
-        starts,
-        K + 1,
-    )  # All of a chain is accepted.
+    # All of a chain is accepted.
+    accept = rows + 1, rows.int(), rows - 1, starts, K + 1
     yield {"coupled_accept_us": device_us(partial(coupled_accept, *accept))}
 
     shape = setting.TARGET[0], 1, _KV_HEADS, PAGE, 2 * _SIZE
     caches = Caches(torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE).unbind())
     paths = torch.where(rows <= K // 2, 2 * rows, rows)[None]  # Every other row.
     yield {"keep_paths_us": device_us(partial(keep_paths, caches, rows, starts, paths))}
+
+    yield {"lay_out_trees_us": device_us(_lay_out_a_chain(rows, starts))}
+    lengths = starts[1:]
+    texts = Texts(rows.int()[None], lengths, rows[:1])
+    gather = partial(gather_outcomes, texts, rows[:1], lengths, K + 1)
+    yield {"gather_outcomes_us": device_us(gather)}
+
+
+def _lay_out_a_chain(rows: Tensor, starts: Tensor) -> Callable[[], None]:
+    shapes = torch.from_numpy(shapes_of(chain_parents(1, K))).to(DEVICE)
+    batch = lay_out_trees.Batch(
+        shapes, rows[:1], starts, starts, rows.clone(), rows[None]
+    )
+    sizes = (6, 2 * K), (2, 2 * K), (1, 2 * K, K + 1), (1, 2 * K)
+    tables = lay_out_trees.Tables(*map(rows.new_zeros, sizes))
+    step = lay_out_trees.Sizes(1, K + 1, True)
+    return partial(lay_out_trees.lay_out_trees, batch, step, tables)
 
 
 def _attention(heads: int, context: int, bytes_per_us: float) -> dict[str, Any]:

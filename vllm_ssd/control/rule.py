@@ -59,7 +59,8 @@ class Prices(NamedTuple):
 class Rule:
     """While the target verifies, the proposer calls `begin`, `budgets` and `end_step`.
     Given the outcome, it calls `waits_for` until that gives nothing, then `row_counts`.
-    `observe_round` can wait for the next step. One at width 0 has only `end_step`."""
+    `observe_round` can wait for the next step. One at width 0 has only `rest` and
+    `end_step`."""
 
     _prices: Prices
     _expected_wait: float  # The seconds of this step's waits, as they were priced.
@@ -148,6 +149,10 @@ class Rule:
         state = self._chooser.probe.direction, self._catching_up
         self._prices = Prices(width, *costs, acceptance, *state)
 
+    def rest(self) -> None:
+        """In place of `begin`, at width 0."""
+        self._catching_up = 0
+
     def budgets(self, is_able: np.ndarray, backlogs: np.ndarray) -> np.ndarray:
         """For each request, the nodes that a pass may read. It is 0, and the drafter
         rests, unless a chain of drafts would repay its passes, rows and backlog.
@@ -219,7 +224,7 @@ class Rule:
         )
         return tried
 
-    # Between steps.
+    # For the steps to come.
 
     def end_step(self, batch: int) -> int:
         """Gives the width to ask the scheduler for. `batch` counts the requests that
@@ -227,10 +232,7 @@ class Rule:
         self._now, self._batch = self._now + 1, batch
         self._round_trip.fade()
         self._chooser.probe.advance(self._now, self._is_catching_up)
-        width = self._chooser.choose(batch, self._batch_seconds)
-        if not width:
-            self._catching_up = 0
-        return width
+        return self._chooser.choose(batch, self._batch_seconds)
 
     @property
     def _chooser(self) -> WidthChooser:

@@ -74,7 +74,7 @@ class Pair:
     def load_draft(self) -> None:
         """What new weights make each end forget."""
         self.drafter.grower.forget_calibration()
-        self.proposer.rule.drafter_changed()
+        self.proposer.drafter_changed()
 
     def one_pass(self) -> bool:
         """False if the drafter rests."""

@@ -96,7 +96,7 @@ class OwnSource(ConnectedSource):
             self._wanted = None
             if not fault:
                 self._loaded = model
-                self.proposer.rule.drafter_changed()
+                self.proposer.drafter_changed()
                 logger.info("SSD drafter has the weights of %s.", model)
                 return
             if self._loaded == model:  # Or every later drafter would fail on it too.

@@ -31,7 +31,8 @@ class Served(NamedTuple):
 class _Terms(NamedTuple):
     """What the drafter may do for each request in this round."""
 
-    backlogs: list[int]  # That these are for. NEVER is for a request with no drafter.
+    # Those that the terms were set for. A request that cannot be drafted for has NEVER.
+    backlogs: list[int]
     budgets: list[int]
     may_wait: np.ndarray
     least: list[float]  # The chance of a node that is worth reading for the next draft.
@@ -55,7 +56,7 @@ class Proposer:
         # With pipeline stages, a running request is in only some of the rounds.
         self._idle_rounds, self._round, self._steps = 2 * stages, 0, 0
         self.requests: dict[int, Request] = {}  # By slot.
-        # The last step's width, and its requests that sampled.
+        # The width of the drafts that are being made, and the requests that get one.
         self._width, self._sampled, self._changes = setting.width, 0, 0
         self.reset()
         # These compile the loops, which a request must not wait for.
@@ -73,6 +74,11 @@ class Proposer:
     def stats(self) -> dict[str, Any]:
         self._meter.settle()
         return self.client.stats() | self._meter.stats() | {"width": self._width}
+
+    def drafter_changed(self) -> None:
+        """It has gone, is back, or has new weights."""
+        self._meter.settle()  # Or the rule would yet learn from the old one.
+        self.rule.drafter_changed()
 
     def add(self, slot: int, request: Request) -> None:
         self.remove(slot)
@@ -132,13 +138,14 @@ class Proposer:
                 awaited.update(waiting.tolist())
             served = Served(requests, drafts, self.rule.row_counts(drafts))
             self._serve(served)
-            self._meter.later(self._count, batch, requests, hits, first, awaited)
+            self._meter.later(self._end_look_ups, batch, requests, hits, first, awaited)
         return served
 
     def rest(self, size: StepSize) -> None:
         """A step at width 0, which may not have ended yet on the device."""
         self._meter.rest(size)
         self._begin_step(size)
+        self.rule.rest()
         if self._width:  # The drafter would go on growing trees that nobody looks at.
             for request in self.requests.values():
                 request.aim = Aim()
@@ -164,7 +171,7 @@ class Proposer:
         self.client.listen()
         if self.client.changes != self._changes:
             self._changes = self.client.changes
-            self.rule.drafter_changed()
+            self.drafter_changed()
 
     def _move_roots(self, batch: list[Verified], requests: list[Request]) -> list[bool]:
         """Gives, for each outcome, whether the drafter had predicted it."""
@@ -277,7 +284,7 @@ class Proposer:
             request.aim = self._aim(request, terms.budgets[at], terms.least[at], own)
         self.client.step(served.requests)
 
-    def _count(
+    def _end_look_ups(
         self,
         batch: list[Verified],
         requests: list[Request],
@@ -285,6 +292,7 @@ class Proposer:
         drafts: Drafts,  # As they were before any wait.
         awaited: set[int],
     ) -> None:
+        """Counts them. From now on these requests' drafts may be waited for."""
         late = self._is_late(drafts).tolist()
         for at, request in enumerate(requests):
             if request.started and request.room and self._width:
