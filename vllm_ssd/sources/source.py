@@ -80,10 +80,11 @@ class Source:
     def draft(self, outcome: Outcome, width: int, wanted: Wanted) -> Draft:
         """A source that drafts on the host fills in arrays, which one copy uploads."""
         shape = requests, most = outcome.batch.num_reqs, self._most
+        trees = requests if wanted.shapes else 0
         parcel = _Parcel(
             self._device,
             np.full(shape, -1),
-            np.empty((requests, 1 + most, PATH + 1 + most), np.uint8),
+            np.empty((trees, 1 + most, PATH + 1 + most), np.uint8),
             np.zeros(shape, np.float32),
             np.full((*shape, wanted.extras), np.nan, np.float32),
         )

@@ -189,7 +189,8 @@ class Trees:
         slots, width = batch.expanded_idx_mapping, self.shapes.width + 1
         # A row's sample is the token at the position after the row's own.
         after = step.rows.positions[: len(slots)] + 1
-        committed = history[slots, after.clamp(max=history.shape[1] - 1)]
+        # With another type than the verifier's, the kernel would be compiled again.
+        committed = history[slots, after.clamp(max=history.shape[1] - 1)].long()
         inputs, starts = batch.input_ids[step.rows.tokens], batch.cu_num_logits
         return coupled_accept(committed, inputs, step.rows.parents, starts, width)
 
