@@ -67,10 +67,10 @@ def sample_once(llm, wrong, seeds):
     propose, update, rounds = proposer.propose, notes.update, {}
 
     def propose_and_record(batch, *args):
-        hits, count = [], proposer._count_look_ups
-        proposer._count_look_ups = lambda *given: hits.extend(given[1]) or count(*given)
+        hits, move = [], proposer._move_roots
+        proposer._move_roots = lambda *given: hits.extend(move(*given)) or hits
         served = propose(batch, *args)
-        del proposer._count_look_ups
+        del proposer._move_roots
         for one, hit in zip(batch, hits, strict=False):
             rounds[one.seed, len(proposer.requests[one.slot].tokens)] = hit
         return served

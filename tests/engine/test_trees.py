@@ -4,6 +4,7 @@ import logging
 import random
 import re
 import time
+from functools import partial
 from itertools import count
 
 import pytest
@@ -341,6 +342,8 @@ def test_a_timing_that_fails_costs_only_the_trees(engine):
 
 def with_graphs(llm, is_broken):
     """Warms up again with stand-in graphs. Gives, for each capture, if it had trees."""
+    from vllm_ssd.verify.trees import _views
+
     worker, captures = worker_of(llm), []
     runner, shape = worker.model_runner, worker.model_runner.speculator._shape
     capture = stand_in_graphs.for_target(runner, rows=8, requests=[1, 4])
@@ -348,7 +351,9 @@ def with_graphs(llm, is_broken):
     with worker.model_runner.speculator.around_warm_up(worker):
         runner.capture_model()
         if is_broken:  # The graphs go on reading the buffer that they were given.
-            shape.trees._own_slots = shape.trees._own_slots.clone()
+            tables = shape.trees._tables
+            tables = tables._replace(own_slots=tables.own_slots.clone())
+            shape.trees._tables, shape.trees._views = tables, partial(_views, tables)
     return captures
 
 

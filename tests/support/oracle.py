@@ -69,9 +69,9 @@ def _record(llm, prompts, params):
 
     def propose_and_record(batch, *args):
         _, drafts, counts = result = propose(batch, *args)
-        for one, tokens, count in zip(batch, drafts.tokens, counts, strict=True):
+        for one, tokens, count in zip(batch, drafts.rows["token"], counts, strict=True):
             request = proposer.requests[one.slot]
-            if draft := tokens[:count][~request.draft["is_side"]].tolist():
+            if draft := tokens[1 : 1 + count][~request.draft["is_side"]].tolist():
                 noise = request.sampling.temperature, one.seed
                 served.append((list(request.tokens), draft, *noise))
         return result
