@@ -52,6 +52,7 @@ def test_there_is_no_estimate_where_no_plain_step_can_be_timed():
 def test_the_estimate_follows_steps_with_prompts():
     replay = run(GPU, ONE)  # Only here can a plain step be timed.
     replay.enter(ONE._replace(prompt_rows=8))
+    replay.proposer.stats()  # This counts the last step.
     replay.client.counters.reset()
     tokens, began = replay.tokens, replay.now
     for _ in range(300):
@@ -93,7 +94,7 @@ def test_a_useless_draft_is_blamed_with_or_without_a_probe():
         stats = Counter(replay.proposer.stats())
         said[stats["drafts"] > 0] = advise(signs(stats))
     assert "not paying: the target rejects" in said[True]
-    assert "not paying: the drafter rests" in said[False]
+    assert re.search("not paying: .* a draft that suits this text", said[False])
 
 
 def test_the_log_gives_its_advice_once(monkeypatch):

@@ -69,8 +69,9 @@ def _why_not(found: Signs) -> str:
         )
     if exceeds("resting_share", 0.5):
         return (
-            "drafts did not repay their time at this load, so they are mostly off. "
-            "Spread the load over more replicas, or serve it without speculation."
+            "drafts did not repay their time, so they are mostly off. With few "
+            "requests, choose a draft that suits this text. With many, spread them "
+            "over more replicas, or serve them without speculation."
         )
     if accepted is None:  # No draft was verified, so no row can be to blame.
         return (
