@@ -32,13 +32,19 @@ def run(tiny, name, *argv, cores=()):
     )
 
 
-def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, capsys):
+@pytest.mark.parametrize(
+    "hardware", ["equal", pytest.param("equal own", marks=pytest.mark.long)]
+)
+def test_bench_keeps_what_ran_when_a_contender_fails(
+    tiny, tmp_path, all_cores, capsys, hardware
+):
     saved, plot, timeline = (tmp_path / name for name in ("a.json", "b.png", "c.json"))
     done = run(
         tiny,
         *("bench", "--methods", "plain", "suffix", "ssd", "--concurrency", "1", "8"),
         *("--speculative-config", '{"method": "no_such"}', "--temperature", "1"),
         *("--json", saved, "--plot", plot, "--trace", timeline, "--together", "5"),
+        *("--hardware", *hardware.split()),
         cores=all_cores,
     )
     assert done.returncode == 1 and "no_such K=3 failed" in done.stdout
@@ -60,7 +66,7 @@ def test_bench_keeps_what_ran_when_a_contender_fails(tiny, tmp_path, all_cores, 
     assert runs["no_such", 1]["error"] and len(runs["ssd", 8]["repeats"]) == 2
     # With a memory of earlier answers, the second repeat would copy the first.
     assert runs["suffix", 1]["repeats"][1]["tokens_per_round"] < 1.3
-    if "TRITON_INTERPRET" in os.environ and len(all_cores) > 1:
+    if "own" in hardware and "TRITON_INTERPRET" in os.environ and len(all_cores) > 1:
         assert own["plain", 1]["devices"] == own["ssd", 1]["target_cores"]
         assert own["plain", 1]["devices"] < own["ssd", 1]["devices"] == len(all_cores)
         assert own["ssd", 1]["repeats"][0]["same_as_plain"] == 6

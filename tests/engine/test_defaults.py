@@ -26,7 +26,11 @@ def plain(tiny):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(n, marks=[pytest.mark.slow] * (n != "sync")) for n in ENGINES],
+    params=[
+        "sync",
+        pytest.param("async, uni", marks=pytest.mark.slow),
+        pytest.param("async, mp", marks=pytest.mark.long),
+    ],
 )
 def engine(request, tiny):
     spec, env = ssd(tiny("qwen3", error=0.01), k=None), {pace.FLAT_ROWS: "12"}

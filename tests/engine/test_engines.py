@@ -108,7 +108,11 @@ class TestSmallCache:
 
 @pytest.mark.parametrize(
     ("k", "family", "target_padding", "draft_padding", "slots"),
-    [(1, "llama", 0, 128, 1), (4, "qwen3", 128, 0, 4), (10, "windowed", 0, 0, 4)],
+    [
+        (1, "llama", 0, 128, 1),
+        (4, "qwen3", 128, 0, 4),
+        pytest.param(10, "windowed", 0, 0, 4, marks=pytest.mark.long),
+    ],
 )
 @pytest.mark.slow
 def test_context_limit_padding_and_reused_slots(

@@ -100,7 +100,7 @@ def test_weights_can_be_loaded_one_at_a_time(engine, tiny):
     assert engine.tokens(PROMPTS[:1], {}) == before
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_relative_paths_keep_their_meaning(engine, tiny, tmp_path):
     shutil.copytree(tiny("qwen3", error=0.5), tmp_path / "checkpoint")
     engine.run(lambda llm: os.chdir(tmp_path))

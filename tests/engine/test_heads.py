@@ -269,6 +269,7 @@ def depths_at_a_price(llm, seconds, expected):
     return depths, generate(llm, PROMPTS, SAMPLED)
 
 
+@pytest.mark.long
 def test_the_head_stops_at_the_depth_that_pays(engine, pair, plain):
     """A head that drafts a block in one pass would save nothing."""
     shallowest = DEPTH if pair[0] in ("dflash", "dspark") else 1

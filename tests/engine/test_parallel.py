@@ -36,7 +36,10 @@ def drafters(family):
 @pytest.mark.parametrize(
     "args",
     [
-        {"tensor_parallel_size": 2, "async_scheduling": True},
+        pytest.param(
+            {"tensor_parallel_size": 2, "async_scheduling": True},
+            marks=pytest.mark.long,
+        ),
         {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
         pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.long),
     ],

@@ -126,6 +126,7 @@ def test_a_drafter_that_dies_in_sleep_is_not_started_until_the_wake(engine):
     wait_for(drafters, 30)
 
 
+@pytest.mark.long
 def test_a_kv_connector(policies, tmp_path):
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
