@@ -76,7 +76,7 @@ def test_there_are_hits_misses_and_rejections(engine):
 
 @pytest.mark.parametrize("params", [{}, {"temperature": 1, "seed": 8}], ids=str)
 def test_each_draft_is_the_draft_models_own(engine, tiny, params):
-    prompts = random_prompts(3, 31, 70, seed=3)
+    prompts = random_prompts(3, 31, 70, 12, seed=3)
     found = audit(engine, tiny("qwen3", error=0.01), prompts, params)
     assert found.drafted > 60 and found.fidelity == 1
 
