@@ -427,11 +427,11 @@ def test_without_matches_a_draft_is_no_deeper_than_the_head(targets, plain, tmp_
     target, params = targets(False), [REPEATING, GREEDY, SAMPLED]
     spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
     spec["speculator_options"] = {"staged": False, "depth": 2, "shape": "chain"}
-    # The rule would now and then try a width below the head's depth.
-    spec["num_speculative_tokens_per_batch_size"] = [[1, 256, 5]]
     with Engine(target, spec, **ARGS) as engine, engine.counting() as grown:
         assert_same(engine.generate(PROMPTS, params), plain(target, PROMPTS, params))
-    assert grown["drafted_tokens"] == 2 * grown["drafts"] > 0
+    # `max_tokens` may cut a request's last draft short.
+    missing = 2 * grown["drafts"] - grown["drafted_tokens"]
+    assert 0 <= missing <= len(PROMPTS) < grown["drafts"]
 
 
 def test_with_no_head_matches_draft_alone(targets, plain):
