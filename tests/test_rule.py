@@ -57,6 +57,7 @@ CHANGES = {
     "load_draft mends the draft": "dear rows",
     "rows turn dear": "own GPU",
     "a prompt in every step": "own GPU",
+    "the machine recovers": "cheap rows",
 }
 
 

@@ -88,7 +88,9 @@ def test_bench_keeps_what_ran_when_a_contender_fails(
 
 @pytest.mark.long
 def test_plan_replays_a_trace_of_the_pair(tiny):
-    done = run(tiny, "plan", "--temperature", "1", *GPU_TIMES.split(), "--budget", "16")
+    # A request's first and last rounds are short, so the answers must be long.
+    flags = "--temperature 1 --budget 16 --max-tokens 96 --concurrency 1"
+    done = run(tiny, "plan", *flags.split(), *GPU_TIMES.split())
     assert done.returncode == 0 and '"num_speculative_tokens": 3' in done.stdout
     row = next(line.split() for line in done.stdout.splitlines() if "(0." in line)
     # The draft agrees on most tokens, but only if it is given the target's noise.

@@ -230,7 +230,10 @@ class Rule:
         """Gives the width to ask the scheduler for. `batch` counts the requests that
         have sampled, as in `begin`."""
         self._now, self._batch = self._now + 1, batch
+        # A round trip that is thought long is no longer waited for, or timed. So its
+        # prior of 0 keeps the weight of one sample, while the others fade.
         self._round_trip.fade()
+        self._round_trip.add(0.0, 1 / MEMORY)
         self._chooser.probe.advance(self._now, self._is_catching_up)
         return self._chooser.choose(batch, self._batch_seconds)
 
