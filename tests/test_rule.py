@@ -2,6 +2,7 @@
 
 import ast
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,6 +177,16 @@ def test_new_weights_inherit_nothing_from_the_last_round():
     replay.load_draft()
     replay.proposer.stats()
     assert replay.proposer.rule.acceptance[0] == first_guess
+
+
+def test_rows_that_were_priced_before_any_step_was_timed_cost_what_they_took():
+    rule = Rule(Setting(15, 16, True, False, 0.0, target_knee=12, drafter_knee=12))
+    rule.begin([0], 15)
+    chances = np.where(np.arange(15) < 3, 0.9, 0.0)[None]
+    rule.row_counts(SimpleNamespace(chances=chances, counts=np.array([3])))
+    rule.observe_step(1, 0.02)
+    rule.observe_round(0.0, 0.0, 0.0)
+    assert rule.end_step(1) == 15
 
 
 def test_a_drafter_that_misses_its_deadline_is_no_longer_waited_for():

@@ -253,9 +253,11 @@ class Rule:
         return 0 < self._catching_up <= _LONGEST_CATCH_UP
 
     def _row_seconds(self, counts: np.ndarray) -> float:
-        """Untrimmed rows are verified whether or not they hold a draft."""
-        prices = self._prices
-        return prices.of_rows[counts.sum()] / prices.rate if self.setting.trims else 0.0
+        """By the curve as it is now, which may have changed since the step's prices."""
+        if not self.setting.trims:  # The rows are verified with or without a draft.
+            return 0.0
+        batch, seconds = self._batch, self._batch_seconds
+        return seconds(batch + counts.sum()) - seconds(batch)
 
     def _batch_seconds(self, rows: Any) -> Any:
         """A step's seconds with these rows, less the prompts' share. If the last two
