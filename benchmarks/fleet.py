@@ -1,4 +1,4 @@
-"""What each client costs one real drafter, and a projection of that onto GPUs.
+"""What each client costs one real drafter.
 
 A client is a real worker's proposer. In place of a target it sleeps for a step, and
 then accepts what agrees with an answer that the target gave beforehand.
@@ -17,11 +17,9 @@ from typing import Any
 
 import harness
 import httpx
-import numpy as np
 import serving
 from network import seconds_until
 
-from vllm_ssd import cli
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Setting
 from vllm_ssd.fleet.address import key_for
@@ -38,8 +36,6 @@ from vllm_ssd.tree.matches import Matches
 
 _K, _ROUNDS = 15, 25
 _TOTALS = ("rounds", "passes", "rows", "busy_seconds", "model_seconds")
-# Assumed, for Qwen3-32B and 0.6B on an H100 each: milliseconds by rows.
-_GPU_TARGET, _GPU_DRAFT = {1: 25, 256: 35}, {32: 2, 256: 3, 1024: 10}
 
 Text = tuple[list[int], list[int]]  # A prompt, and the target's answer.
 
@@ -134,26 +130,6 @@ def measure(clients: list[Client], url: str, step_seconds: float) -> Counter[str
     return found
 
 
-def project(results: dict[int, Counter[str]], acceptance: float) -> None:
-    """The GPU's assumed time for a pass, and for our drafter alone, the host's as it
-    was measured here."""
-    rows = [one["rows"] / one["passes"] for one in results.values()]
-    host = [
-        (r["busy_seconds"] - r["model_seconds"]) / r["passes"] for r in results.values()
-    ]
-    slope, least = 1000 * np.polyfit(rows, host, 1)
-    draft = [f"{n}:{ms}" for n, ms in _GPU_DRAFT.items()]
-    ours = [f"{n}:{least + slope * n:.1f}" for n in _GPU_DRAFT]
-    first = results[min(results)]
-    command = ["plan", "--target-ms", *(f"{n}:{ms}" for n, ms in _GPU_TARGET.items())]
-    command += ["--draft-ms", *draft, "--drafter-host-ms", *ours]
-    command += ["--acceptance", f"{acceptance:.2f}"]
-    command += ["--hit-rate", f"{first['hits'] / first['lookups']:.2f}"]
-    command += ["--concurrency", "1", "--replicas", "1", "2", "4", "8", "16"]
-    print("\nA projection, not a measurement: vllm-ssd", *command)
-    cli.main(command)
-
-
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument(
@@ -168,7 +144,7 @@ def main() -> None:
     command = ["taskset", "-c", str(last), serving.program("vllm-ssd"), "drafter"]
     command += [args.draft, f"--listen={address}", f"--http-port={http_port}"]
     command += ["--engine-args", json.dumps({"max_model_len": 1024})]
-    hello, results = hello_of(args.model, args.draft), {}
+    hello = hello_of(args.model, args.draft)
     with serving.running(command, log):
         os.sched_setaffinity(0, others or [last])
         seconds_until(lambda: httpx.get(f"{url}/health").is_success)
@@ -183,7 +159,7 @@ def main() -> None:
                 group = [texts[2 * (first + n) % len(texts)] for n in range(count)]
                 clients = [Client(address, hello, text) for text in group]
                 found.update(measure(clients, url, args.step_ms / 1000))
-            results[count], rounds = found, found["played"]
+            rounds = found["played"]
             model, busy = found["model_seconds"], found["busy_seconds"]
             print(
                 f"{count} | {found['rows'] / rounds:.1f}, {1000 * model / rounds:.0f}, "
@@ -193,9 +169,6 @@ def main() -> None:
                 f"{found['hits'] / found['lookups']:.2f}",
                 flush=True,
             )
-    # In a chain, a round ends at the first draft token that is wrong.
-    alone = results[min(results)]
-    project(results, 1 - alone["played"] / alone["tokens"])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ssd.measure.costs import CPU_LOOK_UP, GPU_LOOK_UP, milliseconds
+from vllm_ssd.measure.costs import milliseconds
 from vllm_ssd.measure.replay import Profile, Situation, Text
 
 TRACE = Path(__file__).with_name("trace.npz")
@@ -20,31 +20,34 @@ TOLD, PROBED = 60, 300
 
 _GPU_PASS = milliseconds({1: 2.5, 32: 2.7, 256: 4.6, 1024: 14})
 _CPU_PASS = milliseconds({1: 13, 4: 17, 8: 26, 16: 47, 32: 87})
+# These are 83f52b5's, with which its rule was recorded. Only the rules are compared.
+_GPU_LOOK_UP = milliseconds({1: 0.47, 8: 1.26, 32: 3.7})
+_CPU_LOOK_UP = milliseconds({1: 3, 16: 6})
 PROFILES = {
     "own GPU": Profile(
         milliseconds({1: 18.3, 128: 21, 256: 27, 1024: 75}),
-        *(_GPU_PASS, GPU_LOOK_UP),
+        *(_GPU_PASS, _GPU_LOOK_UP),
         share=0.0,
         is_gpu=True,
         noise=0.02,
     ),
     "shared GPU": Profile(
         milliseconds({1: 25, 128: 28, 256: 35, 1024: 120}),
-        *(_GPU_PASS, GPU_LOOK_UP),
+        *(_GPU_PASS, _GPU_LOOK_UP),
         share=1.0,
         is_gpu=True,
         noise=0.02,
     ),
     "cheap rows": Profile(
         milliseconds({1: 330, 4: 345, 8: 367, 16: 409, 64: 660}),
-        *(_CPU_PASS, CPU_LOOK_UP),
+        *(_CPU_PASS, _CPU_LOOK_UP),
         share=0.0,
         is_gpu=False,
         noise=0.05,
     ),
     "dear rows": Profile(
         milliseconds({1: 107, 4: 123, 8: 188, 16: 340, 32: 688, 64: 1277}),
-        *(_CPU_PASS, CPU_LOOK_UP),
+        *(_CPU_PASS, _CPU_LOOK_UP),
         share=0.5,
         is_gpu=False,
         noise=0.05,

@@ -26,11 +26,11 @@ def milliseconds(points: dict[int, float]) -> Curve:
     return Curve({rows: ms / 1000 for rows, ms in points.items()})
 
 
-# The host's times, as measured on a Xeon: the worker's in a step that drafts, by
-# requests, and the drafter's in a pass, by rows.
-GPU_LOOK_UP = milliseconds({1: 0.47, 8: 1.26, 32: 3.7})
-CPU_LOOK_UP = milliseconds({1: 3, 16: 6})
-DRAFTER_HOST = milliseconds({32: 0.7, 256: 1.6})
+# From `benchmarks/host_work`: the worker's time in a step that drafts, by requests, and
+# the drafter's in a pass, by rows.
+GPU_LOOK_UP = milliseconds({1: 0.38, 8: 0.56, 32: 1.12})
+DRAFTER_HOST = milliseconds({32: 0.37, 1024: 4.15})
+CPU_LOOK_UP = milliseconds({1: 3, 16: 6})  # The model has just emptied the caches.
 
 
 class Costs(NamedTuple):
