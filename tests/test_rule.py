@@ -231,12 +231,23 @@ def test_stalled_passes_do_not_end_drafting():
     assert steady - stalling < 15
 
 
+@pytest.mark.parametrize(("before", "slowdown", "steps"), [(230, 2, 6), (260, 3, 4)])
+def test_drafting_resumes_soon_after_a_slow_moment(before, slowdown, steps):
+    replay = started(DEAR_ROWS, steps=before)
+    replay.enter(ONE._replace(step_slowdown=slowdown, pass_slowdown=4 * slowdown))
+    run(replay, steps)
+    replay.enter(ONE)
+    assert sum(not run(replay, 1)["drafter_passes"] for _ in range(150)) < 40
+
+
 def test_one_outlier_is_left_out_and_two_are_a_change():
     curve = Curve(knee=12, seconds=1.0)
     for _ in range(20):
         curve.observe(4, 0.1)
-    estimates = [curve.observe(4, time) or curve(4) for time in (1.0, 0.1, 0.15, 0.15)]
+    seen = [(curve.observe(4, time), curve(4)) for time in (1.0, 0.1, 0.15, 0.15)]
+    changes, estimates = zip(*seen, strict=True)
     assert estimates == pytest.approx([0.1, 0.1, 0.1, 0.15])
+    assert changes == (False, False, False, True)
 
 
 def test_a_curve_learns_a_shape_far_from_its_first_guess():

@@ -42,20 +42,22 @@ class Curve:
     def __call__(self, rows: Any) -> Any:
         return np.interp(rows, _KNOTS, self._seconds)
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float) -> bool:
         """A lone outlier is left out. Two in a row mean that the machine has changed,
-        so the shape is in doubt again."""
+        so the shape is in doubt again. Gives whether it has become slower."""
         place = np.interp(math.log2(rows), _DOUBLINGS, range(len(_KNOTS)))
         weights = np.maximum(0, 1 - abs(np.arange(len(_KNOTS)) - place))
         error = math.log(max(seconds, np.finfo(float).eps)) - weights @ self._logs
         covariance, last_outlier, self._outlier = self._covariance, self._outlier, 0.0
+        is_slower = False
         if covariance is not None:
             covariance = covariance + _DRIFT
             if error**2 > _OUTLIER**2 * (weights @ covariance @ weights + _NOISE**2):
                 if error * last_outlier <= 0:
                     self._outlier = error
-                    return
+                    return False
                 covariance, error = None, min(error, math.log(_LARGEST_RISE))
+                is_slower = error > 0
         if covariance is None:
             # The whole error goes to the scale, which is then known at these rows.
             self._logs += error
@@ -73,3 +75,4 @@ class Curve:
         # More rows take no less time, and no more than in proportion.
         times = np.minimum.accumulate(np.exp(self._logs[::-1]))[::-1]
         self._seconds = np.minimum.accumulate(times / _KNOTS) * _KNOTS
+        return is_slower

@@ -26,6 +26,12 @@ class Probe:
         """The intervals begin again from the first."""
         self._interval = _FIRST_INTERVAL
 
+    def begin_afresh(self, now: int) -> None:
+        """The machine has slowed. That often passes, and only a probe would then time
+        what has come to look too slow. One that is under way is still to be repaid."""
+        if not self._steps_left:
+            self._ended, self._interval, self._lost = now, _FIRST_INTERVAL, 0.0
+
     def charge(self, lost: float) -> None:
         self._lost += lost
 

@@ -94,10 +94,12 @@ class Rule:
         self._prompt_rows.append(min(rows, MOST_ROWS))  # The curve ends not far beyond.
 
     def observe_step(self, rows: int, seconds: float) -> None:
-        self.step_seconds.observe(rows, seconds)
+        if self.step_seconds.observe(rows, seconds):
+            self._chooser.probe.begin_afresh(self._now)
 
     def observe_pass(self, rows: int, seconds: float) -> None:
-        self._pass_seconds.observe(rows, seconds)
+        if self._pass_seconds.observe(rows, seconds):
+            self._chooser.probe.begin_afresh(self._now)
 
     def observe_wait(self, rows: int, seconds: float) -> None:
         """A wait is longer than its pass by the link, and by any pass before it. One
