@@ -284,6 +284,14 @@ def test_a_trainers_engine_gives_the_draft_real_weights(serve):
     assert engine.load.engine_args["load_format"] == "dummy"
 
 
+def test_a_trainers_engine_gives_real_weights_only_to_a_separate_head(serve, tmp_path):
+    head = save_head("eagle3", tmp_path / "head", vocab_size=151936, hidden_size=1024)
+    (engine,) = serve("--load-format dummy", spec={"model": head})
+    assert engine.head.load_format == "auto"
+    (engine,) = serve("--load-format dummy", spec={"model": None}, target="DeepseekV3")
+    assert (engine.head.method, engine.head.load_format) == ("mtp", "dummy")
+
+
 def test_a_bfloat16_draft_does_not_follow_its_target_into_float16(serve):
     (engine,) = serve("--dtype float16")
     assert engine.load.engine_args["dtype"] == "bfloat16"
@@ -371,6 +379,16 @@ def test_replicas_that_share_experts_keep_one_width(serve):
 def test_a_gpu_that_another_program_uses(serve, flags, gpus, device, expected):
     spec = {"speculator_options": {"draft_device": device}}
     assert placed(serve(flags, gpus, spec, used={1: 60 * GIB, 2: 2 * GIB})) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [("auto", (0, True)), ("cuda:0", (0, True)), ("cuda:3", (3, False))],
+)
+def test_under_an_external_balancer_only_a_named_gpu_is_spare(serve, device, expected):
+    spec = {"speculator_options": {"draft_device": device}}
+    flags = "-dp 2 --data-parallel-rank 1"
+    assert placed(serve(flags, 4, spec, target="Qwen3Moe")) == [expected]
 
 
 def test_gpus_are_counted_among_the_visible_ones(serve):

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.engines import Engine, generate, speculator_of, tokens_of
 from support.heads import FAMILIES, FEW, save_head, save_target
 from support.models import VOCAB, random_prompts
@@ -397,7 +398,12 @@ def test_a_trainer_sends_the_targets_weights(targets, plain, tiny, tmp_path):
     target, older = targets(False), tiny("qwen3", error=0.5, num_hidden_layers=4)
     spec = {"method": "ssd", "model": save_head("eagle3", tmp_path / "head", target)}
     args = ARGS | {"enable_sleep_mode": torch.cuda.is_available()}
-    with Engine(older, spec, **args) as engine:
+    with Engine(older, spec, load_format="dummy", **args) as engine:
+        saved = load_file(tmp_path / "head/model.safetensors")["norm.weight"]
+        norm = engine.run(
+            lambda llm: speculator_of(llm).model.model.norm.weight.tolist()
+        )
+        assert norm == saved.tolist()
         before = engine.tokens(PROMPTS, GREEDY)
         engine.run(sleep_and_reload, target)
         assert engine.tokens(PROMPTS, GREEDY) != before

@@ -179,9 +179,10 @@ def _engine(pickled, replica, replicas):
     config = _unpickle(pickled)
     parallel = config.parallel_config
     parallel.data_parallel_index = replica
-    if replicas > 1:
+    is_parallel = parallel.data_parallel_size > 1
+    if is_parallel:
         parallel.data_parallel_rank_local = replica
-    if replicas > 1 and config.model_config.is_moe:
+    if is_parallel and config.model_config.is_moe:
         parallel.data_parallel_rank = replica
     else:
         parallel.reconfigure_for_independent_dp_rank()
@@ -260,6 +261,7 @@ def _query_lens(config):
 def _head(config):
     """Some heads resolve their copy of the config again as they load."""
     from vllm.config import replace
+    from vllm.model_executor.model_loader.utils import get_draft_load_config
 
     from vllm_ssd.compat.heads import stock_config
 
@@ -268,6 +270,7 @@ def _head(config):
     return SimpleNamespace(
         method=spec.method,
         depth=spec.ssd_depth,
+        load_format=get_draft_load_config(own).load_format,
         query_lens=_query_lens(own),
         graphs=_graphs(config),
     )

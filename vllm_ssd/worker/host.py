@@ -38,8 +38,10 @@ def describe_host(
         index = {physical(gpu): gpu for gpu in visible}
         usable = [index[gpu] for gpu in spec.ssd_device_ids if gpu in index]
     taken = replicas * parallel.local_world_size
-    if parallel.use_ray or parallel.data_parallel_external_lb:
-        taken = len(usable)  # Those that look spare may be other workers'.
+    is_auto = spec.ssd_options.draft_device == "auto"
+    # Those that look spare may be other workers'. Ray may put our own ranks on any.
+    if parallel.use_ray or (parallel.data_parallel_external_lb and is_auto):
+        taken = len(usable)
     host = replace(
         host,
         gpus=len(visible),
@@ -48,7 +50,6 @@ def describe_host(
         own_gpu=device.index,
         is_busy=spec.ssd_busy_gpus.__contains__ if spec.ssd_meeting else is_busy,
     )
-    is_auto = spec.ssd_options.draft_device == "auto"
     if parallel.use_ray and may_book and is_auto:
         ids = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, visible))
         gpus = {name: gpu for gpu, name in enumerate(ids.split(","))}

@@ -3,6 +3,8 @@
 import logging
 from typing import TYPE_CHECKING
 
+from vllm.config import LoadConfig
+
 from vllm_ssd.compat.check import overrides
 from vllm_ssd.compat.config import MethodConfig
 from vllm_ssd.config import checks, heads
@@ -42,6 +44,7 @@ class Steering(MethodConfig):
             scheduler.scheduler_cls = _SCHEDULER
         if self.draft_lengths(config):
             graph_sizes.thin(config)
+        _keep_the_drafts_weights_real(config)
 
     def draft_lengths(self, config: "VllmConfig") -> list[int] | None:
         if self.steers(config) and _has_graphs_at_any_width(config.model_config):
@@ -78,6 +81,16 @@ def default_width(spec: "SpeculativeConfig") -> int:
     if not rule_picks_width:
         return _FIXED_WIDTH
     return _RECURRENT_WIDTH if checks.is_recurrent(target) else _AUTO_WIDTH
+
+
+def _keep_the_drafts_weights_real(config: "VllmConfig") -> None:
+    """A trainer starts with dummy weights. It sends the target's later, but never those
+    of a separate draft."""
+    spec, loading = config.speculative_config, config.load_config
+    is_part_of_the_target = spec.ssd_head and spec.model == config.model_config.model
+    if loading.load_format == "dummy" and not is_part_of_the_target:
+        real = LoadConfig(download_dir=loading.download_dir)
+        spec.draft_load_config = spec.draft_load_config or real
 
 
 def _width_limits(config: "VllmConfig") -> list[tuple[int, str]]:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, LoadConfig, ModelConfig, VllmConfig
+from vllm.config import CompilationMode, ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ssd import portable
@@ -54,7 +54,9 @@ def load_message(config: VllmConfig, placement: Placement) -> Load:
             "trust_remote_code": target.trust_remote_code,
         },
         grammar_switches=grammar_switches(config),
-        registered=registries.export(spec.draft_model_config, _load_config(config)),
+        registered=registries.export(
+            spec.draft_model_config, get_draft_load_config(config)
+        ),
     )
 
 
@@ -126,16 +128,8 @@ def _safe_dtype(draft: ModelConfig, placement: Placement) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def _load_config(config: VllmConfig) -> LoadConfig:
-    spec, loading = config.speculative_config, get_draft_load_config(config)
-    if loading.load_format == "dummy" and not spec.draft_load_config:
-        # A trainer sends the target's weights later, but never the draft's.
-        return LoadConfig(download_dir=loading.download_dir)
-    return loading
-
-
 def _engine_args(config: VllmConfig, placement: Placement) -> dict[str, Any]:
-    spec, loading = config.speculative_config, _load_config(config)
+    spec, loading = config.speculative_config, get_draft_load_config(config)
     draft = spec.draft_model_config
     eager = spec.enforce_eager
     if eager is None:
