@@ -75,6 +75,14 @@ def ssd(base: dict[str, Any] | None = None, k: int = 0, **options: Any) -> list[
     return ["--speculative-config", json.dumps(config)]
 
 
+def print_table(rows: list[dict[str, Any]]) -> None:
+    """As Markdown. Each row has its cells by heading."""
+    if rows:
+        print()
+        for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+            print("|", " | ".join(map(str, cells)), "|")
+
+
 def run(command: str, args: argparse.Namespace, *flags: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.jsonl") for name in args.sets]

@@ -8,12 +8,14 @@ import ctypes
 import json
 import random
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from benchmarks.head import prompts
@@ -24,6 +26,7 @@ from vllm_ssd.measure.prompts import ask, tokenize
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MAX_TOKENS, _VOCAB, _DEPTH, _BATCH, _RATE = 128, 8192, 2, 12, 2e-3
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 _SYSTEM_TOKENS = 24  # Every text begins with the same ones, which are not scored.
 
 
@@ -31,6 +34,18 @@ class _Batch(NamedTuple):
     tokens: Tensor  # [texts, positions], and -1 after a text's end
     states: Tensor  # What the head reads.
     last: Tensor  # What the target's output layer reads.
+
+
+class _Float32Products(TorchDispatchMode):
+    """On a CPU with no instructions for bfloat16, PyTorch multiplies matrices of it
+    many times slower than those of float32."""
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if op in _PRODUCTS and args[0].dtype == torch.bfloat16:
+            return op(*(one.float() for one in args), **kwargs or {}).bfloat16()
+        return op(*args, **kwargs or {})
 
 
 def main() -> None:
@@ -50,6 +65,14 @@ def main() -> None:
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     torch.manual_seed(0)
+    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    with nullcontext() if has_bfloat16 else _Float32Products():
+        _make_head(texts, args.epochs, args.folder)
+    tokens, minutes = sum(map(len, texts)), (time.monotonic() - began) / 60
+    print(f"{tokens:,} tokens, {minutes:.0f} minutes")
+
+
+def _make_head(texts: list[list[int]], epochs: int, folder: Path) -> None:
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.bfloat16)
     target.requires_grad_(False)
     batches = [
@@ -61,8 +84,7 @@ def main() -> None:
     counts = torch.tensor(seen).bincount(minlength=size)
     ids = counts.argsort(descending=True, stable=True)[:_VOCAB].sort().values
     output = target.lm_head.weight[ids]
-    _train(target, output, batches, args.epochs).save(args.folder, (ids, output))
-    print(f"{len(seen):,} tokens, {(time.monotonic() - began) / 60:.0f} minutes")
+    _train(target, output, batches, epochs).save(folder, (ids, output))
 
 
 def _answers(count: int) -> list[list[int]]:
