@@ -13,7 +13,7 @@ from vllm_ssd.measure.costs import Curve
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.sources.model import log
 
-GPU, CPU = PROFILES["own GPU"], PROFILES["dear rows"]
+GPU, CPU = PROFILES["own GPU"], PROFILES["costly rows"]
 # Its further rows reach further experts, so its curve is nothing like the first guess.
 EXPERTS = GPU._replace(step=Curve({1: 0.01, 8: 0.02, 64: 0.03, 256: 0.04}))
 ONE = Situation(texts(0))

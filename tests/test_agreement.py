@@ -62,9 +62,9 @@ CHAINS = [
         TP2 | {"decode-context-parallel-size": 2},
         **MLA,
     ),
-    Case("replicas that share experts", "share experts", DP2, target="Qwen3Moe"),
+    Case("experts under data parallelism", "experts under", DP2, target="Qwen3Moe"),
     Case(
-        "elastic experts",
+        "`enable_elastic_ep`",
         "elastic",
         TP2
         | {
@@ -110,8 +110,8 @@ CHAINS = [
     Case("chunked attention", "chunked attention", target="Llama4Text"),
     Case("ALiBi", "ALiBi", target="Bloom"),
     Case(
-        "a window that keeps the prompt",
-        "keeps the prompt",
+        "`rswa_window`",
+        "rswa_window",
         {"hf-overrides": {"rswa_window": 128}},
     ),
     Case(
@@ -120,12 +120,12 @@ CHAINS = [
         {"kv-cache-dtype": "int8_per_token_head"},
     ),
     Case(
-        "heads that the kernels cannot serve",
+        "an attention head size that the kernels lack",
         "heads of size 96",
         {"hf-overrides": {"head_dim": 96}},
     ),
     Case(
-        "a backend with a cache of its own kind",
+        "a backend other than FlashAttention and Triton",
         "FLEX_ATTENTION",
         {"attention-backend": "FLEX_ATTENTION"},
     ),

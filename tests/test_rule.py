@@ -29,7 +29,7 @@ from vllm_ssd.tree import (
     priorities,
 )
 
-OWN_GPU, SHARED_GPU, CHEAP_ROWS, DEAR_ROWS = PROFILES.values()
+OWN_GPU, SHARED_GPU, CHEAP_ROWS, COSTLY_ROWS = PROFILES.values()
 ONE = Situation(texts(0))
 
 
@@ -55,8 +55,8 @@ def run(replay, steps):
 
 # Each change has one profile in CI. Its other profiles are long tests.
 CHANGES = {
-    "load_draft mends the draft": "dear rows",
-    "rows turn dear": "own GPU",
+    "load_draft mends the draft": "costly rows",
+    "rows turn costly": "own GPU",
     "a prompt in every step": "own GPU",
     "the machine recovers": "cheap rows",
 }
@@ -88,7 +88,7 @@ def test_where_rows_are_cheap_a_tree_gains_more_than_a_chain():
 
 def test_a_hopeless_request_gets_no_rows_while_its_neighbour_does():
     replay, rows = (
-        started(DEAR_ROWS, ONE._replace(batch=2, useless=0.5), staged=False),
+        started(COSTLY_ROWS, ONE._replace(batch=2, useless=0.5), staged=False),
         [],
     )
     for _ in range(20):
@@ -126,8 +126,8 @@ def test_a_batch_that_wants_no_drafts_gets_width_0_until_one_does():
     assert replay.proposer.stats()["width"] > 0
 
 
-def test_a_burst_is_not_followed_where_its_rows_are_dear():
-    grown = run(started(DEAR_ROWS, ONE._replace(batch=64), 20), 60)
+def test_a_burst_is_not_followed_where_its_rows_are_costly():
+    grown = run(started(COSTLY_ROWS, ONE._replace(batch=64), 20), 60)
     assert grown["drafter_tokens"] < 0.1 * grown["tokens"]
     assert grown["misses_not_followed"] < 0.01 * grown["tokens"]
 
@@ -164,7 +164,7 @@ def test_a_slow_link_is_seldom_waited_for():
 
 def test_a_long_prompt_on_shared_hardware_does_not_end_drafting():
     padded = [text._replace(tokens=[*range(2000), *text.tokens]) for text in texts(0)]
-    replay = started(DEAR_ROWS, Situation(padded))
+    replay = started(COSTLY_ROWS, Situation(padded))
     # The estimated speed-up has no need of plain steps, so only the rule sets widths.
     replay.proposer.rule.step_seconds.least_rows = 1
     widths = [run(replay, 1) and replay.proposer.stats()["width"] for _ in range(80)]
@@ -208,7 +208,7 @@ def test_a_batch_size_that_was_long_unused_has_sound_estimates(gap):
 
 
 def test_fewer_rows_are_tried_even_if_they_look_no_cheaper():
-    replay = started(DEAR_ROWS, steps=2)
+    replay = started(COSTLY_ROWS, steps=2)
     curve = replay.proposer.rule.step_seconds
     curve._seconds[:], curve.least_rows = 0.34, 1
     curve.observe = lambda rows, seconds: None
@@ -225,7 +225,7 @@ def test_rows_have_a_price_beside_the_longest_prompts():
 
 def test_stalled_passes_do_not_end_drafting():
     steady, stalling = (
-        run(started(DEAR_ROWS, ONE._replace(stalls=share), 30), 300)["drafts"]
+        run(started(COSTLY_ROWS, ONE._replace(stalls=share), 30), 300)["drafts"]
         for share in (0.0, 0.03)
     )
     assert steady - stalling < 15
@@ -233,7 +233,7 @@ def test_stalled_passes_do_not_end_drafting():
 
 @pytest.mark.parametrize(("before", "slowdown", "steps"), [(230, 2, 6), (260, 3, 4)])
 def test_drafting_resumes_soon_after_a_slow_moment(before, slowdown, steps):
-    replay = started(DEAR_ROWS, steps=before)
+    replay = started(COSTLY_ROWS, steps=before)
     replay.enter(ONE._replace(step_slowdown=slowdown, pass_slowdown=4 * slowdown))
     run(replay, steps)
     replay.enter(ONE)
@@ -300,7 +300,7 @@ def test_nothing_is_compiled_once_requests_run():
 
     grower.rehearse()
     clients.rehearse()
-    started(DEAR_ROWS)
+    started(COSTLY_ROWS)
     before = signatures()
     for options in ({}, {"fan_out": "geometric", "budget": 7, "staged": False}):
         assert (

@@ -75,7 +75,7 @@ def _why_not(found: Signs) -> str:
         )
     if accepted is None:  # No draft was verified, so no row can be to blame.
         return (
-            "the drafter rests, since its drafts did not repay its passes. Choose a "
+            "the drafter is idle, since its drafts did not repay its passes. Choose a "
             "draft that suits this text, or a smaller one."
         )
     return (

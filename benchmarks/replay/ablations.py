@@ -58,21 +58,23 @@ def _uncalibrated(self: chances.Chances, *args: Any) -> None:
 
 
 _budgets, _calibrate = Rule.budgets, chances.Chances.observe
-_OWN, _SHARED, _CHEAP, _DEAR = PROFILES
-_MIXED, _USELESS = "half are hopeless", "the draft turns useless"
+_OWN, _SHARED, _CHEAP, _COSTLY = PROFILES
+_MIXED, _USELESS = "half reject their drafts", "the draft turns useless"
 
 ABLATIONS = {
     "Waiting for a pass": Ablation(
         _SHARED, "1 request", Rule, "waits_for", _never_waits
     ),
-    "Choosing rows": Ablation(_DEAR, "1 request", Rule, "_rows_that_pay", _serves_all),
+    "Choosing rows": Ablation(
+        _COSTLY, "1 request", Rule, "_rows_that_pay", _serves_all
+    ),
     "Choosing the width": Ablation(
         _OWN, "load rises to 64", WidthChooser, "choose", lambda *_: 15
     ),
     "A width for each load": Ablation(
-        _DEAR, "load falls to 1", Rule, "_chooser", property(_one_chooser)
+        _COSTLY, "load falls to 1", Rule, "_chooser", property(_one_chooser)
     ),
-    "Resting the drafter": Ablation(
+    "Skipping requests": Ablation(
         _SHARED, "useless, with overlap", Rule, "budgets", _never_rests
     ),
     "The limit on a pass": Ablation(
@@ -86,7 +88,7 @@ ABLATIONS = {
         _SHARED, "passes stall", curve, "_LARGEST_RISE", math.inf
     ),
     "Leaving outliers out": Ablation(
-        _DEAR, "the engine pauses", curve, "_OUTLIER", math.inf
+        _COSTLY, "the engine pauses", curve, "_OUTLIER", math.inf
     ),
     "The round trip": Ablation(_CHEAP, "16 requests", Rule, "observe_wait", _nothing),
     "The acceptance rate": Ablation(_SHARED, _USELESS, Acceptance, "observe", _nothing),
@@ -97,7 +99,7 @@ ABLATIONS = {
         _CHEAP, "a timid draft", chances.Chances, "observe", _uncalibrated
     ),
     "A factor for each request": Ablation(
-        _OWN, "half are hopeless", chances.Chances, "observe", _unweighted
+        _OWN, "half reject their drafts", chances.Chances, "observe", _unweighted
     ),
 }
 

@@ -45,7 +45,7 @@ PROFILES = {
         is_gpu=False,
         noise=0.05,
     ),
-    "dear rows": Profile(
+    "costly rows": Profile(
         milliseconds({1: 107, 4: 123, 8: 188, 16: 340, 32: 688, 64: 1277}),
         *(_CPU_PASS, _CPU_LOOK_UP),
         share=0.5,
@@ -108,7 +108,7 @@ def cases(profile: Profile) -> dict[str, Case]:
     one = Situation(texts(0))
     useless, many = one._replace(useless=1.0), one._replace(batch=64)
     # A row then costs three tenths of a step, as 30 ms does beside 100.
-    dear = one._replace(row_seconds=0.3 * profile.step(1))
+    costly = one._replace(row_seconds=0.3 * profile.step(1))
     busy = one._replace(batch=4, prompt_rows=128 if profile.is_gpu else 16)
     slow = one._replace(pass_slowdown=20)
     short = tuple(map(_shortened, texts(0)))
@@ -118,7 +118,7 @@ def cases(profile: Profile) -> dict[str, Case]:
         "4 requests": one._replace(batch=4),
         "16 requests": one._replace(batch=16),
         "closed batches of 16": Situation(short, batch=16, is_closed=True),
-        "half are hopeless": one._replace(batch=4, useless=0.5),
+        "half reject their drafts": one._replace(batch=4, useless=0.5),
         "passes stall": one._replace(stalls=0.03),
         "the engine pauses": one._replace(batch=4, pauses=0.02),
         "a timid draft": Situation(tuple(_sure(text, 0.4) for text in texts(0))),
@@ -136,8 +136,8 @@ def cases(profile: Profile) -> dict[str, Case]:
         "the draft turns useful": Case(useless, one, PROBED, 1300),
         "the draft turns useless": Case(one, useless, PROBED),
         "useless, with overlap": Case(useless, useless, overlap=True),
-        "rows turn dear": Case(one, dear, PROBED),
-        "rows turn cheap": Case(dear, one, PROBED),
+        "rows turn costly": Case(one, costly, PROBED),
+        "rows turn cheap": Case(costly, one, PROBED),
         "passes turn slow": Case(one, slow, PROBED),
         "passes turn quick": Case(slow, one, PROBED),
         "the machine recovers": Case(slow._replace(step_slowdown=3), one, PROBED),

@@ -1,14 +1,17 @@
 """A step reads the device once, and at width 0 not at all. It launches little."""
 
+import time
+
 import pytest
 import torch
-from support.engines import Engine, generate, speculator_of, ssd, tokens_of
+from support.engines import REAL_CLOCK, Engine, generate, speculator_of, ssd, tokens_of
 from support.launches import launches_by_step
 from support.models import random_prompts
 from support.no_reads import HostRead, no_host_reads, unwatched
 
 PROMPTS = random_prompts(5, 17, 40)
 PARAMS = {"temperature": 1, "seed": 2, "max_tokens": 80}
+DOWNLOAD_SECONDS = 0.1  # Far longer than a tiny target's step.
 
 
 @pytest.mark.parametrize(
@@ -70,9 +73,13 @@ def watched_steps(llm):
     return tokens_of(generate(llm, PROMPTS, PARAMS)), steps
 
 
-def test_a_step_reads_once_and_at_width_0_not_at_all(tiny):
+@pytest.fixture(scope="module")
+def expected(tiny):
     with Engine(tiny("qwen3")) as plain:
-        expected = plain.tokens(PROMPTS, PARAMS)
+        return plain.tokens(PROMPTS, PARAMS)
+
+
+def test_a_step_reads_once_and_at_width_0_not_at_all(tiny, expected):
     spec = ssd(tiny("qwen3"))
     with Engine(tiny("qwen3"), spec, async_scheduling=True) as engine:
         tokens, steps = engine.run(watched_steps)
@@ -84,6 +91,44 @@ def test_a_step_reads_once_and_at_width_0_not_at_all(tiny):
     # The drafter caught up with the tokens that it was not told of.
     in_line = stats["drafted_tokens"] - stats["side_tokens"]
     assert len(steps) < 55 and stats["accepted_tokens"] > 0.9 * in_line
+
+
+def generate_with_slow_downloads(llm):
+    """As on a GPU, the outcome comes some time after the step has been launched. Gives
+    the tokens, and how often the worker listened meanwhile."""
+    from vllm_ssd.sources.model import source as look_up
+
+    client, listens = speculator_of(llm).source.proposer.client, []
+    listen = client.listen
+
+    class SlowDownload(look_up.Download):
+        def __init__(self, tensor):
+            super().__init__(tensor)
+            self._outcome, self.tensor = self.tensor, torch.full_like(tensor, -1)
+            self._due = time.monotonic() + DOWNLOAD_SECONDS
+
+        def is_done(self):
+            if time.monotonic() < self._due:
+                return False
+            self.tensor.copy_(self._outcome)
+            return True
+
+    look_up.Download = SlowDownload
+    client.listen = lambda *args: listens.append(args) or listen(*args)
+    return tokens_of(generate(llm, PROMPTS, PARAMS)), listens.count(())
+
+
+def test_the_worker_listens_until_an_outcome_comes_and_that_time_is_the_targets(
+    tiny, expected
+):
+    spec = ssd(tiny("qwen3"))
+    with Engine(tiny("qwen3"), spec, env=REAL_CLOCK, async_scheduling=True) as engine:
+        tokens, listens = engine.run(generate_with_slow_downloads)
+        stats = engine.stats()
+    assert tokens == expected and stats["accepted_tokens"] > 0
+    drafting = stats["steps"] - stats["resting_steps"]
+    assert drafting > 5 and listens > 10 * drafting
+    assert stats["verify_seconds"] > DOWNLOAD_SECONDS * drafting
 
 
 def test_a_step_with_trees_launches_six_things_outside_the_targets_graph(tiny):

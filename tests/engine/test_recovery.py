@@ -59,7 +59,7 @@ def test_a_draft_that_turns_useless_rests_until_load_draft_mends_it(engine, tiny
 
 
 @pytest.mark.slow
-def test_the_width_falls_when_rows_turn_dear(engine):
+def test_the_width_falls_when_rows_turn_costly(engine):
     engine.run(begin)
     before = answer(engine, 5, 6)
     engine.run(set_costs, 0.5 * pace.STEP_SECONDS)

@@ -49,7 +49,8 @@ def _of_the_engine(config: "VllmConfig") -> dict[str, Any]:
         f"a vLLM newer than {versions.NEWEST}": versions.is_newer(),
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": context_ranks > 1,
-        "replicas that share experts": parallel.data_parallel_size > 1 and model.is_moe,
+        "experts under data parallelism": parallel.data_parallel_size > 1
+        and model.is_moe,
         "micro-batches": parallel.use_ubatching,
         "a KV connector": config.kv_transfer_config
         and config.kv_transfer_config.kv_connector,
@@ -80,5 +81,5 @@ def _of_the_model(config: "VllmConfig") -> dict[str, Any]:
         and not is_delta_net(model),
         "ALiBi": model.uses_alibi,
         "chunked attention": model.attention_chunk_size,
-        "a window that keeps the prompt": model.rswa_window,
+        "a model with rswa_window": model.rswa_window,
     }

@@ -94,12 +94,10 @@ class Rule:
         self._prompt_rows.append(min(rows, MOST_ROWS))  # The curve ends not far beyond.
 
     def observe_step(self, rows: int, seconds: float) -> None:
-        if self.step_seconds.observe(rows, seconds):
-            self._chooser.probe.begin_afresh(self._now)
+        self._observe(self.step_seconds, rows, seconds)
 
     def observe_pass(self, rows: int, seconds: float) -> None:
-        if self._pass_seconds.observe(rows, seconds):
-            self._chooser.probe.begin_afresh(self._now)
+        self._observe(self._pass_seconds, rows, seconds)
 
     def observe_wait(self, rows: int, seconds: float) -> None:
         """A wait is longer than its pass by the link, and by any pass before it. One
@@ -253,6 +251,11 @@ class Rule:
     def _is_catching_up(self) -> bool:
         """Such rounds say nothing of drafting, unless the drafter never catches up."""
         return 0 < self._catching_up <= _LONGEST_CATCH_UP
+
+    def _observe(self, curve: Curve, rows: int, seconds: float) -> None:
+        has_slowed = curve.observe(rows, seconds)
+        if has_slowed:
+            self._chooser.probe.begin_afresh(self._now)
 
     def _row_seconds(self, counts: np.ndarray) -> float:
         """By the curve as it is now, which may have changed since the step's prices."""

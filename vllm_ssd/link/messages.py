@@ -11,7 +11,9 @@ from msgspec import Meta, Struct
 from vllm_ssd.config.options import Options
 from vllm_ssd.tree.priorities import Aim
 
-PROTOCOL = 4  # Raise it with any change to these messages, but keep `Hello` readable.
+# Raise it with any change to these messages, or to the records in `tree/copy.py` that
+# they carry, but keep `Hello` readable.
+PROTOCOL = 4
 SHORT_BACKLOG = 32  # This many unread committed tokens go into a pass with their root.
 NEVER = 2**31 - 1  # The backlog of a request that the drafter has no room for.
 

@@ -115,7 +115,7 @@ class Supervisor:
             if uptime > _MAX_BACKOFF:
                 backoff = _MIN_BACKOFF
             logger.warning(
-                "SSD drafter is down; decoding goes on without drafts, and it "
+                "SSD drafter is down; decoding goes on with matches alone, and it "
                 "restarts in %.1f s. Cause: %s",
                 backoff,
                 fault,

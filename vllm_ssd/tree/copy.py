@@ -6,7 +6,8 @@ from vllm_ssd.tree.compiled import compiled
 from vllm_ssd.tree.grower import CHILDREN
 from vllm_ssd.tree.keys import FIRST_KEY, key_step
 
-# A node is known by its key, and so are its children: see `keys.py`.
+# A node is known by its key, and so are its children: see `keys.py`. These records
+# cross the link as they are, so a change to them needs a new `PROTOCOL`.
 NAME = np.dtype([("request", "<i8"), ("key", "<u8")])
 NODE = np.dtype(
     [

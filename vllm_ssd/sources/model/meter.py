@@ -57,8 +57,8 @@ class Meter:
         for function in put_off:
             function()
 
-    def end_verification(self) -> float:
-        """Only the first call in a step reads the clock."""
+    def verified_at(self) -> float:
+        """When the verification ended. The first call in a step reads the clock."""
         if self._ended_at is None:
             self._ended_at = self._clock()
             self._trace.end("verify")
@@ -67,7 +67,7 @@ class Meter:
     @contextmanager
     def round(self, size: StepSize, batch: list[Verified]) -> Iterator[None]:
         """From the end of a verification until its drafts are served."""
-        began, self._waited = self.end_verification(), 0.0
+        began, self._waited = self.verified_at(), 0.0
         # A step at width 0 does not wait for the device, so its end is unknown.
         seconds, lost = self._end_step(size, is_timed=not self._resting)
         yield
@@ -82,7 +82,7 @@ class Meter:
 
     def rest(self, size: StepSize) -> None:
         """The time between two calls is that of this step or of the one before."""
-        last, elapsed = self._resting, self.end_verification() - self._launched_at
+        last, elapsed = self._resting, self.verified_at() - self._launched_at
         seconds, lost = self._end_step(size, is_timed=size == last)
         self._launch(resting=size)
         self.settle()
@@ -143,7 +143,7 @@ class Meter:
 
     def _end_step(self, size: StepSize, is_timed: bool) -> tuple[float, float]:
         """Gives the step's seconds, and those that the drafter caused; 0 if unknown."""
-        seconds, rule = self.end_verification() - self._launched_at, self._rule
+        seconds, rule = self.verified_at() - self._launched_at, self._rule
         is_idle = self._client.is_idle()
         busy = sum(one.seconds for one in self._take_passes())
         # On one device the two take turns, so the target keeps half of its speed.

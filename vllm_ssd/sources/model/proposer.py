@@ -111,7 +111,7 @@ class Proposer:
         `width` the next one's.
         """
         if has_ended:
-            self._meter.end_verification()
+            self._meter.verified_at()
         self._begin_step(size)
         self._expected, self._width, self._sampled = slots, width, len(slots)
         requests = [self.requests[slot] for slot in slots]
@@ -265,7 +265,7 @@ class Proposer:
         for at in waiting:
             request = requests[at]
             request.aim = self._aim(request, budgets[at], float(least[at]), b"")
-        deadline = self._meter.end_verification() + self._timeout()
+        deadline = self._meter.verified_at() + self._timeout()
         with self._meter.waiting(len(waiting)):
             self.client.step([requests[at] for at in waiting], is_awaited=True)
             self._meter.settle()
