@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,6 +85,14 @@ def test_beating_a_baseline_on_fewer_cores_is_not_enough():
 
 def test_drift_between_two_engines_is_no_win():
     plain, ours = raced("plain", [1.1] * 6, machine=0.88), raced("ssd", [1] * 6)
+    assert ratio(ours, plain).is_a_tie and not ratio(ours, plain).was_busy
+
+
+def test_drift_in_the_memorys_speed_alone_is_no_win():
+    plain, ours = raced("plain", [1.1] * 6), raced("ssd", [1] * 6)
+    assert ratio(ours, plain).is_a_win
+    for run, memory in ((plain, 0.88), (ours, 1.0)):
+        run.turns = [replace(turn, memory=memory) for turn in run.turns]
     assert ratio(ours, plain).is_a_tie and not ratio(ours, plain).was_busy
 
 

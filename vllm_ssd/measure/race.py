@@ -18,7 +18,7 @@ from vllm_ssd.measure.process import Remote
 from vllm_ssd.measure.prompts import PromptSet
 from vllm_ssd.measure.records import Answer, Machine
 from vllm_ssd.measure.results import Run, Turn, figures
-from vllm_ssd.measure.yardstick import machine_speed
+from vllm_ssd.measure.yardstick import machine_speeds
 
 ENGINE = "vllm_ssd.measure.engine:TimedEngine"
 _WARM_UP_TOKENS = 16
@@ -177,7 +177,7 @@ class Race:
         request = concurrency, self._settings.max_tokens, temperature
         title = f"  {prompt_set.name}, T={temperature:g}, {concurrency} at once"
         title += f", {' and '.join(hardware)} hardware, repeat {repeat + 1}"
-        before = machine_speed(self._threads)
+        before = machine_speeds(self._threads)
         with tqdm(total=len(prompts) * len(racing), desc=title, unit="answer") as bar:
             for (number, turn), index in product(_turns(prompts, concurrency), racing):
                 if index not in self._engines:
@@ -196,11 +196,14 @@ class Race:
                 except RuntimeError as error:
                     self._fail(index, error)
                     continue
-                after = machine_speed(self._threads)
+                after = machine_speeds(self._threads)
                 tokens = sum(len(one.tokens) for one in answers[index][-len(turn) :])
                 times = {name: grown[name] for name in _TIMES}
-                speed = min(before, after)
-                turns[index].append(Turn(number, tokens, **times, machine=speed))
+                machine_speed = min(before.machine, after.machine)
+                memory = (before.memory + after.memory) / 2
+                turns[index].append(
+                    Turn(number, tokens, **times, machine=machine_speed, memory=memory)
+                )
                 before = after
         length = sum(map(len, prompts.values()))
         for index in filter(self._engines.__contains__, racing):

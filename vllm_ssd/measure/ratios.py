@@ -83,10 +83,10 @@ class Judge:
         speed = run.speed(timing) / baseline.speed(timing)
         pairs = _paired_turns(run, baseline, timing)
         # Engines that ran one after the other may have met a machine that had drifted.
-        drifts = [
-            math.log(a.machine / b.machine) for a, b in pairs if a.machine and b.machine
-        ]
-        drift = abs(statistics.fmean(drifts or [0]))
+        drift = max(
+            _drift([(a.machine, b.machine) for a, b in pairs]),
+            _drift([(a.memory, b.memory) for a, b in pairs]),
+        )
         return Ratio(
             *(run, baseline, speed),
             divide(speed * baseline.devices, run.devices),
@@ -94,6 +94,11 @@ class Judge:
             _interval(pairs, timing, speed, drift) if len(pairs) > 1 else None,
             self.was_busy,
         )
+
+
+def _drift(speeds: list[tuple[float, float]]) -> float:
+    """As a logarithm. A speed that was not measured is 0."""
+    return abs(statistics.fmean([math.log(a / b) for a, b in speeds if a and b] or [0]))
 
 
 def _paired_turns(run: Run, baseline: Run, timing: Timing) -> list[tuple[Turn, Turn]]:

@@ -39,7 +39,9 @@ class Turn:
     seconds: float
     decode_tokens: float
     decode_seconds: float
-    machine: float = 0.0  # Its `machine_speed` around the turn.
+    # The host's `machine_speeds` around the turn.
+    machine: float = 0.0
+    memory: float = 0.0
 
 
 @dataclass
