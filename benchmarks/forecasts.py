@@ -1,61 +1,69 @@
 """Compares `plan`'s projections and the server's own estimate with what `bench` finds.
 
-Stock is raced with each config that `plan` found best at some load or setting.
+At each load and setting, `ssd` takes turns with plain decoding and with the stock
+config that `plan` found best there.
 """
 
+import argparse
 import json
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import harness
 
-from vllm_ssd.measure import results, saved
+from vllm_ssd.measure import saved
 from vllm_ssd.measure.ratios import Judge
 from vllm_ssd.measure.results import DECODING
 
-_LOADS = ["--concurrency", "1", "4"]
-_SMALL_CACHE = ["--engine-args", json.dumps({"kv_cache_memory_bytes": 1 << 29})]
+_SMALL_CACHE = "--engine-args", json.dumps({"kv_cache_memory_bytes": 1 << 29})
 
 
-def compare(plan: dict, bench: saved.Results) -> None:
-    print("| Requests | Hardware | Over stock: plan | Measured | Off by ", end="")
-    print("| Over plain: estimate | Measured | Off by |")
-    for case, runs in results.cases(bench.runs):
-        rows = plan["settings"][case.hardware]
-        (row,) = (row for row in rows if row["concurrency"] == case.concurrency)
-        speeds = row["tokens_per_second"]
-        stock, plain = Judge(runs, bench.runs).ratios(DECODING)
-        forecasts = (
-            speeds["ssd"] / speeds["stock"],
-            plain.run.median("estimated_speedup") or math.nan,
+def compare(args: argparse.Namespace, hardware: str, row: dict) -> dict[str, Any]:
+    """`row` is the plan's for one load."""
+    load, speeds = row["concurrency"], row["tokens_per_second"]
+    path = args.keep / f"bench-{load}-{hardware}.json"
+    # Plain decoding's requests end together, so its last batch must be a full one too.
+    each = -(-args.each // load) * load
+    whole_batches = argparse.Namespace(**vars(args) | {"each": each})
+    if not path.exists():
+        harness.run(
+            *("bench", whole_batches, "--methods", "plain", "ssd", *_SMALL_CACHE),
+            *("--speculative-config", json.dumps(row["stock"]), "--json", str(path)),
+            *("--concurrency", str(load), "--hardware", hardware),
+            *("--repeats", "1", "--together", "3"),
         )
-        cells = [
-            f"{forecast:.2f}x | {found.speed:.2f}x | {forecast / found.speed - 1:+.0%}"
-            for forecast, found in zip(forecasts, (stock, plain), strict=True)
-        ]
-        print(f"| {case.concurrency} | {case.hardware} | {' | '.join(cells)} |")
+    runs = saved.load(path).runs
+    stock, plain = Judge(runs, runs).ratios(DECODING)
+    estimate = plain.run.median("estimated_speedup") or math.nan
+    return {
+        "Requests": load,
+        "Hardware": hardware,
+        "Stock": stock.baseline.label,
+        "Over stock: plan, measured": _cell(
+            speeds["ssd"] / speeds["stock"], stock.speed
+        ),
+        "Over plain: estimate, measured": _cell(estimate, plain.speed),
+    }
+
+
+def _cell(forecast: float, measured: float) -> str:
+    return f"{forecast:.2f}x, {measured:.2f}x ({forecast / measured - 1:+.0%})"
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--keep", type=Path, help="a folder for the two JSON files")
-    parser.add_argument("--together", default="3")
+    parser.add_argument("--keep", type=Path, help="a folder for the JSON files")
     args = parser.parse_args()
-    folder = args.keep or Path(tempfile.mkdtemp())
-    planned, measured = folder / "plan.json", folder / "bench.json"
+    args.keep = args.keep or Path(tempfile.mkdtemp())
+    planned = args.keep / "plan.json"
     if not planned.exists():
-        harness.run("plan", args, *_LOADS, "--json", str(planned))
-    plan = json.loads(planned.read_text())
-    rows = (row for rows in plan["settings"].values() for row in rows)
-    flags = ["--methods", "plain", "ssd", "--repeats", "1", "--together", args.together]
-    for config in dict.fromkeys(json.dumps(row["stock"]) for row in rows):
-        flags += ["--speculative-config", config]
-    if not measured.exists():
-        harness.run(
-            "bench", args, *_LOADS, *_SMALL_CACHE, *flags, "--json", str(measured)
-        )
-    compare(plan, saved.load(measured))
+        harness.run("plan", args, "--concurrency", "1", "4", "--json", str(planned))
+    settings = json.loads(planned.read_text())["settings"]
+    harness.print_table(
+        [compare(args, name, row) for name, rows in settings.items() for row in rows]
+    )
 
 
 if __name__ == "__main__":

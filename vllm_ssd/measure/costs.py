@@ -41,7 +41,6 @@ class Costs(NamedTuple):
     stock_pass: Curve  # The same, as vLLM's `draft_model` runs it.
     gpus: int  # The target's, or 0 on a CPU.
     share: float = 0.0  # Of the target's speed, what a pass beside it takes.
-    lent_speedup: float = 1.0  # Of a pass that the target waits for.
     drafter_host: Curve = DRAFTER_HOST  # Only our drafter has this cost.
 
     def our_pass(self, rows: float) -> float:

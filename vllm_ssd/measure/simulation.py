@@ -74,7 +74,6 @@ class Simulation:
             costs.share,
             is_gpu,
             _GPU_NOISE if is_gpu else _CPU_NOISE,
-            costs.lent_speedup,
         )
 
 

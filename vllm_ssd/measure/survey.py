@@ -73,18 +73,19 @@ def survey(
 def _on_cores(
     draft: Remote, setting: Setting, alone: Curve, beside: Curve, passes: Curve
 ) -> dict[str, Costs]:
-    def timed(method: str, cores: set[int], threads: int) -> Curve:
+    """A pass that the target waits for borrows its cores, but is charged as if it did
+    not. Handing them over and back takes about as long as they save."""
+
+    def stock_on(cores: set[int], threads: int) -> Curve:
         list(draft.stream("move_to", cores, threads))
-        return _curve(_CPU_ROWS, list(draft.stream(method, _CPU_ROWS * _ROUNDS)))
+        return _curve(_CPU_ROWS, list(draft.stream("stock_times", _CPU_ROWS * _ROUNDS)))
 
     split = setting.placement
     threads = split.threads + split.target_threads
-    whole = {*split.cores, *split.target_cores}, threads
-    lent, stock = timed("times", *whole), timed("stock_times", *whole)
-    speedup = statistics.median(passes(rows) / lent(rows) for rows in _CPU_ROWS)
-    costs = {EQUAL: Costs(alone, passes, stock, 0, split.threads / threads, speedup)}
+    stock = stock_on({*split.cores, *split.target_cores}, threads)
+    costs = {EQUAL: Costs(alone, passes, stock, 0, split.threads / threads)}
     if split.target_cores:
-        stock = timed("stock_times", set(split.target_cores), split.target_threads)
+        stock = stock_on(set(split.target_cores), split.target_threads)
         costs[OWN] = Costs(beside, passes, stock, 0)
     return costs
 
