@@ -13,7 +13,6 @@ from typing import Any
 
 import harness
 
-from vllm_ssd.measure import saved
 from vllm_ssd.measure.ratios import Judge
 from vllm_ssd.measure.results import DECODING
 
@@ -23,18 +22,11 @@ _SMALL_CACHE = "--engine-args", json.dumps({"kv_cache_memory_bytes": 1 << 29})
 def compare(args: argparse.Namespace, hardware: str, row: dict) -> dict[str, Any]:
     """`row` is the plan's for one load."""
     load, speeds = row["concurrency"], row["tokens_per_second"]
-    path = args.keep / f"bench-{load}-{hardware}.json"
-    # Plain decoding's requests end together, so its last batch must be a full one too.
-    each = -(-args.each // load) * load
-    whole_batches = argparse.Namespace(**vars(args) | {"each": each})
-    if not path.exists():
-        harness.run(
-            *("bench", whole_batches, "--methods", "plain", "ssd", *_SMALL_CACHE),
-            *("--speculative-config", json.dumps(row["stock"]), "--json", str(path)),
-            *("--concurrency", str(load), "--hardware", hardware),
-            *("--repeats", "1", "--together", "3"),
-        )
-    runs = saved.load(path).runs
+    runs = harness.bench_once(
+        *(args.keep / f"bench-{load}-{hardware}.json", args, [load]),
+        *("--methods", "plain", "ssd", "--hardware", hardware, "--repeats", 1),
+        *("--speculative-config", json.dumps(row["stock"]), *_SMALL_CACHE),
+    )
     stock, plain = Judge(runs, runs).ratios(DECODING)
     estimate = plain.run.median("estimated_speedup") or math.nan
     return {

@@ -3,13 +3,14 @@
 import argparse
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm_ssd import cli
-from vllm_ssd.measure import prompts
+from vllm_ssd.measure import prompts, saved
+from vllm_ssd.measure.results import Run
 
 _FILES = ("mt_bench.jsonl", "humaneval.jsonl", "gsm8k.jsonl")
 _EDIT = (
@@ -83,12 +84,28 @@ def print_table(rows: list[dict[str, Any]]) -> None:
             print("|", " | ".join(map(str, cells)), "|")
 
 
-def run(command: str, args: argparse.Namespace, *flags: str) -> int:
+def run(command: str, args: argparse.Namespace, *flags: str, batch: int = 1) -> int:
+    """Prompts that do not fill a batch are left out. Plain decoding's requests end
+    together, so they would run in a nearly empty one, which flatters speculation."""
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.jsonl") for name in args.sets]
         for file in files:
             texts = SETS[file.stem](args.prompts, args.each)
+            texts = texts[: len(texts) // batch * batch]
             file.write_text("\n".join(json.dumps({"prompt": text}) for text in texts))
         pair = ["--model", args.model, "--draft", args.draft]
         work = ["--prompts", *map(str, files), "--max-tokens", str(args.max_tokens)]
         return cli.main([command, *pair, *work, *flags])
+
+
+def bench_once(
+    path: Path, args: argparse.Namespace, loads: Sequence[int], *flags: object
+) -> list[Run]:
+    """The runs that are saved at `path`, made first if there is no such file."""
+    if not path.exists():
+        unfinished = path.with_suffix(".unfinished")
+        given = *flags, "--concurrency", *loads, "--together", 3, "--json", unfinished
+        if run("bench", args, *map(str, given), batch=max(loads)):
+            raise SystemExit(f"An engine failed, so {path} was not written.")
+        unfinished.rename(path)
+    return saved.load(path).runs

@@ -18,12 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from benchmarks.head import prompts
+from benchmarks.head import TARGET, prompts
 from benchmarks.head.eagle3 import Eagle3, layers_read
 from vllm_ssd.measure.download import download
 from vllm_ssd.measure.prompts import ask, tokenize
 
-TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MAX_TOKENS, _VOCAB, _DEPTH, _BATCH, _RATE = 128, 8192, 2, 12, 2e-3
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default

@@ -9,6 +9,7 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
+from benchmarks.harness import print_table
 from benchmarks.replay.ablations import ABLATIONS, speed_without
 from benchmarks.replay.cases import PROFILES, cases
 from benchmarks.replay.fixed import BEST, search, speed_of_the_best
@@ -30,10 +31,6 @@ def _judge(profile_name: str, case_name: str) -> tuple[float, float, float | Non
 
 def _search(profile: str) -> dict[str, str]:
     return {name: str(search(profile, name)) for name in cases(PROFILES[profile])}
-
-
-def _row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|")
 
 
 def _cell(*ratios: float | None) -> str:
@@ -63,19 +60,22 @@ def main() -> None:
         ablated = list(pool.map(speed_without, ABLATIONS))
     released = json.loads(_RELEASED.read_text())
 
-    _row("Case", *PROFILES)
-    print("|---" * (1 + len(PROFILES)) + "|")
-    for name in names:
-        row = []
-        for profile in PROFILES:
-            speed, best, recovered = judged[profile, name]
-            others = best, released[profile][name]
-            row.append(_cell(*(speed / other for other in others), recovered))
-        _row(name, *row)
-    print("\n| Without | Profile | Case | Speed |\n|---|---|---|---|")
-    for (name, one), speed in zip(ABLATIONS.items(), ablated, strict=True):
-        whole, *_ = judged[one.profile, one.case]
-        _row(name, one.profile, one.case, f"{speed / whole:.2f}")
+    rows = {name: {"Case": name} for name in names}
+    for (profile, name), (speed, best, recovered) in judged.items():
+        others = best, released[profile][name]
+        rows[name][profile] = _cell(*(speed / other for other in others), recovered)
+    print_table(list(rows.values()))
+    print_table(
+        [
+            {
+                "Without": name,
+                "Profile": one.profile,
+                "Case": one.case,
+                "Speed": f"{speed / judged[one.profile, one.case][0]:.2f}",
+            }
+            for (name, one), speed in zip(ABLATIONS.items(), ablated, strict=True)
+        ]
+    )
 
 
 if __name__ == "__main__":
