@@ -7,20 +7,27 @@ that is interrupted goes on where it stopped.
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import harness
+import head
 from projections import show_projections
 
 from vllm_ssd.config.options import METHOD
-from vllm_ssd.measure import results, saved
+from vllm_ssd.measure import results
 from vllm_ssd.measure.contenders import EQUAL, OWN
 from vllm_ssd.measure.ratios import Judge, Ratio, fastest
 from vllm_ssd.measure.results import DECODING, WITH_PROMPT, Case, Run, Timing
+from vllm_ssd.measure.sweep import LENGTHS
+from vllm_ssd.portable import GRAPHS_SWITCH
 
-_HEADS_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_K = "num_speculative_tokens"
+_OURS: dict[str, Any] = {"method": METHOD}
+_NEAR = 0.9  # A stock method that is further behind the best one is not swept on.
 # Under load, three engines with the default cache would not fit in 24 GB.
 _CACHE = "--engine-args", json.dumps({"kv_cache_memory_bytes": 1 << 30})
 
@@ -31,6 +38,7 @@ class Suite(NamedTuple):
     has_head: bool
     prompts: str
     each: int  # From each file.
+    lengths: tuple[int, ...]  # Stock's sweep starts from these.
     temperatures: tuple[int, ...] = (0,)
     loads: tuple[int, ...] = (1,)
     hardware: tuple[str, ...] = (EQUAL,)
@@ -46,11 +54,11 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "model": Suite(False, "mixed", 4, temperatures=(0, 1), hardware=(EQUAL, OWN)),
-    "model-load": Suite(False, "mixed", 11, loads=(4, 16)),
-    "head": Suite(True, "mixed", 4, temperatures=(0, 1)),
-    "head-edits": Suite(True, "edits", 12),
-    "head-load": Suite(True, "mixed", 11, loads=(16,)),
+    "model": Suite(False, "mixed", 4, (3, 5), (0, 1), hardware=(EQUAL, OWN)),
+    "model-load": Suite(False, "mixed", 11, (1, 2), loads=(4, 16)),
+    "head": Suite(True, "mixed", 4, (2, 3), (0, 1)),
+    "head-edits": Suite(True, "edits", 12, (10, 15)),
+    "head-load": Suite(True, "mixed", 11, (1, 2), loads=(16,)),
 }
 
 
@@ -58,65 +66,101 @@ class Row(NamedTuple):
     suite: Suite
     case: Case
     runs: list[Run]
-    ours: Run
-    stock: Run
+    has_graph: bool = True
+
+    @property
+    def ours(self) -> Run:
+        return next(run for run in self.runs if run.method == METHOD)
+
+    @property
+    def stock(self) -> Run:
+        return next(run for run in self.runs if run.is_stock)
 
     def ratio(self, run: Run, baseline: Run, timing: Timing | None = None) -> Ratio:
         judge = Judge(self.runs, self.runs)
         return judge.ratio(run, baseline, timing or self.suite.timing)
 
 
-def bench(args: argparse.Namespace, name: str, *flags: Any) -> list[Run]:
-    path, unfinished = args.folder / f"{name}.json", args.folder / "unfinished.json"
-    if not path.exists():
-        given = *flags, "--together", 3, "--json", unfinished
-        if harness.run("bench", args, *map(str, given)):
-            raise SystemExit(f"An engine failed in {name}.")
-        unfinished.rename(path)
-    return saved.load(path).runs
-
-
 def measure(given: argparse.Namespace, name: str) -> Iterator[Row]:
     suite, args = SUITES[name], argparse.Namespace(**vars(given))
     if suite.has_head:
-        args.model, args.draft = _HEADS_TARGET, given.head
-    args.sets, args.each = [suite.prompts], -(-suite.each // 2)
+        args.model, args.draft = head.TARGET, given.head
+    args.sets, args.each = [suite.prompts], suite.each
+    half = argparse.Namespace(**vars(args) | {"each": -(-suite.each // 2)})
     cache = _CACHE if suite.is_loaded else ()
-    swept = bench(
-        *(args, f"{name}-sweep", "--methods", "draft_model", "suffix", "--repeats", 1),
-        *("--temperature", *suite.temperatures, "--concurrency", *suite.loads),
-        *("--hardware", *suite.hardware, *cache),
+    first = harness.bench_once(
+        *(args.folder / f"{name}-sweep.json", half, suite.loads),
+        *("--methods", "draft_model", "suffix", "-k", *suite.lengths, "--repeats", 1),
+        *("--temperature", *suite.temperatures, "--hardware", *suite.hardware, *cache),
     )
-    args.each = suite.each
-    for case, candidates in results.cases(swept):
-        best = fastest(candidates, suite.timing).stock
-        assert best and best.speculative_config
-        runs = bench(
-            args,
-            f"{name}-{case.temperature:g}-{case.concurrency}-{case.hardware}",
-            *_contenders(suite, best.speculative_config),
-            *("--temperature", case.temperature, "--concurrency", case.concurrency),
-            *("--hardware", case.hardware, "--repeats", 1 + suite.is_loaded, *cache),
+    for case, runs in results.cases(first):
+        stem = f"{name}-{case.temperature:g}-{case.concurrency}-{case.hardware}"
+        configs = [_config(_best_stock(half, stem, suite, case, runs)), _OURS]
+        flags = "--repeats", 1 + suite.is_loaded, *cache
+        flags += "--methods", *["plain"] * suite.is_loaded
+        yield Row(suite, case, _race(args, stem, case, configs, *flags))
+        if name == "model" and case.hardware == EQUAL and not case.temperature:
+            # Stock's draft model has no CPU graph, so ours is also raced without one.
+            with mock.patch.dict(os.environ, {GRAPHS_SWITCH: "0"}):
+                runs = _race(args, f"{stem}-no-graph", case, configs, *flags)
+            yield Row(suite, case, runs, has_graph=False)
+
+
+def _best_stock(
+    args: argparse.Namespace, stem: str, suite: Suite, case: Case, runs: list[Run]
+) -> Run:
+    """Races each method that is near the lead against its next K on either side, until
+    all of those have been tried."""
+    tried = [_config(run) for run in runs]
+    while True:
+        ranked = sorted(runs, key=lambda run: run.speed(suite.timing))
+        least = _NEAR * ranked[-1].speed(suite.timing)
+        leaders = {
+            run.method: _config(run)
+            for run in ranked
+            if run.speed(suite.timing) > least
+        }
+        untried = [
+            other
+            for config in leaders.values()
+            for other in _neighbours(config)
+            if other not in tried
+        ]
+        if not untried:
+            return ranked[-1]
+        tried += untried
+        runs = _race(
+            *(args, f"{stem}-sweep-{len(tried)}", case, [*leaders.values(), *untried]),
+            *("--methods", "--repeats", 1, *(_CACHE if suite.is_loaded else ())),
         )
-        stock = next(run for run in runs if run.is_stock)
-        ours = next(run for run in runs if run.method == METHOD)
-        yield Row(suite, case, runs, ours, stock)
 
 
-def _contenders(suite: Suite, stock: dict[str, Any]) -> list[str]:
-    if "model" in stock:  # Or `bench` would try both ways to sample a draft.
-        stock = {"draft_sample_method": "greedy"} | stock
-    configs = [stock, {"method": METHOD}]
-    if not (suite.is_loaded or suite.has_head):
-        # Stock's draft model has no CPU graph, so ours is also raced without one.
-        configs.append({"method": METHOD, "enforce_eager": True})
-    flags = ["--methods", "plain"] if suite.is_loaded else ["--methods"]
-    return flags + [f"--speculative-config={json.dumps(one)}" for one in configs]
+def _neighbours(config: dict[str, Any]) -> list[dict[str, Any]]:
+    place = LENGTHS.index(config[_K])
+    return [config | {_K: k} for k in LENGTHS[max(place - 1, 0) : place + 2]]
+
+
+def _config(run: Run) -> dict[str, Any]:
+    """It names the way to sample a draft, or `bench` would try both."""
+    assert run.speculative_config
+    way = {"draft_sample_method": "greedy"} if "model" in run.speculative_config else {}
+    return way | run.speculative_config
+
+
+def _race(
+    args: argparse.Namespace, stem: str, case: Case, configs: list[Any], *flags: Any
+) -> list[Run]:
+    return harness.bench_once(
+        *(args.folder / f"{stem}.json", args, [case.concurrency], *flags),
+        *("--temperature", case.temperature, "--hardware", case.hardware),
+        *(f"--speculative-config={json.dumps(config)}" for config in configs),
+    )
 
 
 def _setting(row: Row) -> dict[str, Any]:
+    model = "Model" if row.has_graph else "Model, with no CPU graph"
     return {
-        "Draft": "Head" if row.suite.has_head else "Model",
+        "Draft": "Head" if row.suite.has_head else model,
         "Prompts": row.case.prompts,
         "Requests": row.case.concurrency,
         "Temperature": f"{row.case.temperature:g}",
@@ -126,16 +170,12 @@ def _setting(row: Row) -> dict[str, Any]:
 
 def _speeds(row: Row) -> dict[str, Any]:
     ours, stock, timing = row.ours, row.stock, row.suite.timing
-    eager = [run for run in row.runs if "enforce_eager" in run.label]
     plain = fastest(row.runs, timing).plain
     return {
         "Best stock": stock.label.partition(" suffix_decoding")[0],
         "Its tok/s": f"{stock.speed(timing):.1f}",
         "`ssd`'s": f"{ours.speed(timing):.1f}",
         "Over stock": _with_interval(row.ratio(ours, stock)),
-        "With an eager draft": "".join(
-            f"{row.ratio(run, stock).speed:.2f}x" for run in eager
-        ),
         "Over plain": _with_interval(row.ratio(ours, plain)) if plain else "",
     }
 
@@ -161,9 +201,8 @@ def _causes(row: Row) -> dict[str, Any]:
 
 
 def _with_interval(ratio: Ratio) -> str:
-    if ratio.was_busy or not ratio.interval:
-        return f"{ratio.speed:.2f}x (not firm)"
-    return "{:.2f}x ({:.2f} to {:.2f})".format(ratio.speed, *ratio.interval)
+    interval = " ({:.2f} to {:.2f})".format(*ratio.interval) if ratio.interval else ""
+    return f"{ratio.speed:.2f}x{interval}{', busy' * ratio.was_busy}"
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ def register() -> None:
     from vllm import envs
 
     # vLLM warns of any variable with its prefix that it does not know.
-    ours = {portable.SWITCH, trace.SWITCH, KEY, KEY_FILE}
+    ours = {portable.SWITCH, portable.GRAPHS_SWITCH, trace.SWITCH, KEY, KEY_FILE}
     for name in ours & os.environ.keys():
         envs.environment_variables.setdefault(name, lambda: None)
     try:

@@ -73,3 +73,10 @@ def test_a_graph_gives_the_models_own_scores_before_and_after_a_reload(tiny):
         after, graphs = host.run(compare)
     assert graphs == at_start and all(graphed == run for graphed, run in before + after)
     assert len({str(graphed) for graphed, _ in before + after}) == 14
+
+
+def test_the_graphs_can_be_turned_off(tiny, monkeypatch):
+    folder = tiny("qwen3")
+    monkeypatch.setenv("VLLM_SSD_CPU_GRAPHS", "0")
+    with Host(lambda: load_model(folder), REAL_CLOCK) as host:
+        assert host.run(lambda model: model.engine.graph_kind) is None

@@ -11,15 +11,21 @@ from importlib.metadata import entry_points
 from vllm_ssd.compat.platform import builtin_platform_probes
 
 SWITCH = "VLLM_SSD_PORTABLE"
+GRAPHS_SWITCH = "VLLM_SSD_CPU_GRAPHS"
 _PLATFORM = "vllm_ssd.portable.platform.PortablePlatform"
 _GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd")
 
 
+def read_switch(name: str) -> str:
+    value = os.environ.get(name, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}.")
+    return value
+
+
 def detect() -> str | None:
     """The `vllm.platform_plugins` entry point: our platform's name, if it applies."""
-    switch = os.environ.get(SWITCH, "")
-    if switch not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, not {switch!r}.")
+    switch = read_switch(SWITCH)
     if switch == "0" or (switch == "" and (_has_gpu() or _claimed_by_another())):
         return None
     # vLLM keeps Triton on without a driver only if no device is meant to be visible.

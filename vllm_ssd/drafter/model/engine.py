@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from vllm.config import VllmConfig
 
 from vllm_ssd.compat.bare_model import BareModel  # isort: skip
+from vllm_ssd import portable
 from vllm_ssd.compat.attention import (
     CustomAttention,
     allow_custom_attention,
@@ -72,6 +73,8 @@ def _graph_kind(config: VllmConfig, device: torch.device) -> str | None:
         return None
     if device.type == "cuda":
         return "CUDA"
+    if portable.read_switch(portable.GRAPHS_SWITCH) == "0":
+        return None
     # A CPU's graph needs our C kernels, which read the layout of a pass as they run.
     is_portable = config.parallel_config.worker_cls == INT8_WORKER
     return "CPU" if is_portable and model.dtype == torch.bfloat16 else None
