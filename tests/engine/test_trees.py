@@ -1,6 +1,7 @@
 """The target verifies random trees, in which the true text lies in side branches."""
 
 import logging
+import math
 import random
 import re
 import time
@@ -294,21 +295,25 @@ def test_what_the_check_would_miss_gets_chains(engine, feature):
     assert feature in line
 
 
-def start_with_timings(llm, delay_beyond):
-    """Tree attention is slowed past that context. Gives if trees stay, and the log."""
+def start_with_timings(llm, delay_beyond, quiet_every=math.inf):
+    """Tree attention is slowed past that context, except in every so many passes. Gives
+    if trees stay, and the log."""
     from vllm_ssd.config.options import Options
     from vllm_ssd.verify import cost, trees
     from vllm_ssd.verify.shape import Shape
 
     worker, attention = worker_of(llm), trees.tree_attention
     runner, config = worker.model_runner, worker.vllm_config
-    forward = runner.model.forward
+    forward, passes = runner.model.forward, 0
 
     def slow_attention(query, cache, layout, *args):
-        time.sleep(0.05 * bool(layout.shared_len.max() > delay_beyond))
+        is_slow = layout.shared_len.max() > delay_beyond and passes % quiet_every
+        time.sleep(0.05 * bool(is_slow))
         attention(query, cache, layout, *args)
 
     def slow_model(*args, **kwargs):
+        nonlocal passes
+        passes += 1
         time.sleep(0.1)
         return forward(*args, **kwargs)
 
@@ -333,6 +338,12 @@ def test_trees_are_kept_only_if_their_kernels_keep_up(engine, delay_beyond, shap
     times = re.findall(r"([\d.]+) ms against ([\d.]+) ms at a context of (\d+)", line)
     assert [context for *_, context in times] == ["29", "119"]
     assert kept or float(times[1][0]) > 200
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it slows only the host")
+def test_a_machine_that_is_mostly_busy_at_start_up_keeps_its_trees(engine):
+    kept, _ = engine.run(start_with_timings, 99, 3)
+    assert kept
 
 
 def test_a_timing_that_fails_costs_only_the_trees(engine):

@@ -1,7 +1,6 @@
 """Times our kernels against vLLM's at start-up, so that trees never slow a target."""
 
 from collections.abc import Callable
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +60,8 @@ def _time(
             for is_ours, times in seconds.items():
                 use_ours(is_ours)
                 times.append(rehearsal.seconds_to_decode(context, size))
-            timing = Timing(context, median(seconds[True]), median(seconds[False]))
+            # Other work on the machine only ever adds time, and not to both alike.
+            timing = Timing(context, min(seconds[True]), min(seconds[False]))
             # All ranks must come to the same verdict.
             timing = get_tp_group().broadcast_object(timing)
             if rounds >= _LEAST_ROUNDS and timing.pays:
