@@ -91,6 +91,11 @@ def run(command: str, args: argparse.Namespace, *flags: str, batch: int = 1) -> 
         files = [Path(folder, f"{name}.jsonl") for name in args.sets]
         for file in files:
             texts = SETS[file.stem](args.prompts, args.each)
+            if len(texts) < batch:
+                raise SystemExit(
+                    f"The set {file.stem} has {len(texts)} prompts, too few for "
+                    f"{batch} requests at once. Raise --each."
+                )
             texts = texts[: len(texts) // batch * batch]
             file.write_text("\n".join(json.dumps({"prompt": text}) for text in texts))
         pair = ["--model", args.model, "--draft", args.draft]

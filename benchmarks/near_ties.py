@@ -36,7 +36,7 @@ class Logits:
 
     def answers(
         self, asked: list[list[int]], load: int, max_tokens: int
-    ) -> Iterator[list[tuple[int, dict[int, float]]]]:
+    ) -> Iterator[list[Token]]:
         from vllm import SamplingParams
 
         params = SamplingParams(
@@ -47,7 +47,7 @@ class Logits:
             for output in self._llm.generate(batch, params, use_tqdm=False):
                 (answer,) = output.outputs
                 yield [
-                    (token, {key: one.logprob for key, one in found.items()})
+                    Token(token, {key: one.logprob for key, one in found.items()})
                     for token, found in zip(
                         answer.token_ids, answer.logprobs, strict=True
                     )
@@ -82,8 +82,7 @@ def main() -> None:
     for spec in (None, {"method": "ssd", "model": args.draft}):
         with Remote("near_ties:Logits", args.model, spec) as engine:
             for load in _LOADS:
-                found = engine.stream("answers", asked, load, args.max_tokens)
-                answers = [list(map(Token._make, answer)) for answer in found]
+                answers = list(engine.stream("answers", asked, load, args.max_tokens))
                 if reference:
                     print(f"{'ssd' if spec else 'Plain'}, {load} at once:", flush=True)
                     compare(reference, answers)

@@ -28,8 +28,6 @@ from vllm_ssd.portable import GRAPHS_SWITCH
 _K = "num_speculative_tokens"
 _OURS: dict[str, Any] = {"method": METHOD}
 _NEAR = 0.9  # A stock method that is further behind the best one is not swept on.
-# Under load, three engines with the default cache would not fit in 24 GB.
-_CACHE = "--engine-args", json.dumps({"kv_cache_memory_bytes": 1 << 30})
 
 
 class Suite(NamedTuple):
@@ -52,6 +50,12 @@ class Suite(NamedTuple):
         """Under load, prompts share their steps with other requests' tokens."""
         return WITH_PROMPT if self.is_loaded else DECODING
 
+    @property
+    def cache_flags(self) -> tuple[str, ...]:
+        """Under load, three engines with the default cache would not fit in 24 GB."""
+        cache = json.dumps({"kv_cache_memory_bytes": 1 << 30})
+        return ("--engine-args", cache) if self.is_loaded else ()
+
 
 SUITES = {
     "model": Suite(False, "mixed", 4, (3, 5), (0, 1), hardware=(EQUAL, OWN)),
@@ -69,12 +73,11 @@ class Row(NamedTuple):
     has_graph: bool = True
 
     @property
-    def ours(self) -> Run:
-        return next(run for run in self.runs if run.method == METHOD)
-
-    @property
-    def stock(self) -> Run:
-        return next(run for run in self.runs if run.is_stock)
+    def field(self) -> tuple[Run, Run, Run | None]:
+        """Ours, stock, and plain if it was raced."""
+        ours, stock, plain = fastest(self.runs, self.suite.timing)
+        assert ours and stock
+        return ours, stock, plain
 
     def ratio(self, run: Run, baseline: Run, timing: Timing | None = None) -> Ratio:
         judge = Judge(self.runs, self.runs)
@@ -87,16 +90,16 @@ def measure(given: argparse.Namespace, name: str) -> Iterator[Row]:
         args.model, args.draft = head.TARGET, given.head
     args.sets, args.each = [suite.prompts], suite.each
     half = argparse.Namespace(**vars(args) | {"each": -(-suite.each // 2)})
-    cache = _CACHE if suite.is_loaded else ()
     first = harness.bench_once(
         *(args.folder / f"{name}-sweep.json", half, suite.loads),
         *("--methods", "draft_model", "suffix", "-k", *suite.lengths, "--repeats", 1),
-        *("--temperature", *suite.temperatures, "--hardware", *suite.hardware, *cache),
+        *("--temperature", *suite.temperatures, "--hardware", *suite.hardware),
+        *suite.cache_flags,
     )
     for case, runs in results.cases(first):
         stem = f"{name}-{case.temperature:g}-{case.concurrency}-{case.hardware}"
         configs = [_config(_best_stock(half, stem, suite, case, runs)), _OURS]
-        flags = "--repeats", 1 + suite.is_loaded, *cache
+        flags = "--repeats", 1 + suite.is_loaded, *suite.cache_flags
         flags += "--methods", *["plain"] * suite.is_loaded
         yield Row(suite, case, _race(args, stem, case, configs, *flags))
         if name == "model" and case.hardware == EQUAL and not case.temperature:
@@ -131,7 +134,7 @@ def _best_stock(
         tried += untried
         runs = _race(
             *(args, f"{stem}-sweep-{len(tried)}", case, [*leaders.values(), *untried]),
-            *("--methods", "--repeats", 1, *(_CACHE if suite.is_loaded else ())),
+            *("--methods", "--repeats", 1, *suite.cache_flags),
         )
 
 
@@ -169,8 +172,7 @@ def _setting(row: Row) -> dict[str, Any]:
 
 
 def _speeds(row: Row) -> dict[str, Any]:
-    ours, stock, timing = row.ours, row.stock, row.suite.timing
-    plain = fastest(row.runs, timing).plain
+    (ours, stock, plain), timing = row.field, row.suite.timing
     return {
         "Best stock": stock.label.partition(" suffix_decoding")[0],
         "Its tok/s": f"{stock.speed(timing):.1f}",
@@ -181,7 +183,7 @@ def _speeds(row: Row) -> dict[str, Any]:
 
 
 def _causes(row: Row) -> dict[str, Any]:
-    ours, stock = row.ours, row.stock
+    ours, stock, _ = row.field
     ratio = row.ratio(ours, stock)
 
     def figure(run: Run, name: str) -> str:
