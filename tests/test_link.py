@@ -111,8 +111,8 @@ def waited(watcher, timeout_ms):
     client = DrafterClient(watcher, 100)
     proposer = FixedProposer(client, options, setting, Matches(100), Trace("target"))
     proposer.add(0, Request([1], Sampling()))
-    for token in (5, 6):
-        proposer.propose([Verified(0, [token], 0, 0, 0)], StepSize(1, 1), 1)
+    for token, width in ((5, 0), (6, 1)):
+        proposer.propose([Verified(0, [token], 0, 0, 0)], StepSize(1, 1), width)
     return proposer
 
 

@@ -118,6 +118,19 @@ def test_on_shared_hardware_a_prompt_waits_for_its_first_token(profile, overlap)
     assert min(passes) == bool(profile.share)
 
 
+def test_the_wait_fallback_waits_for_a_first_draft():
+    replay = started(SHARED_GPU, steps=1, fallback="wait", staged=False)
+    assert len(replay.proposer.requests[0].draft) == 15
+
+
+def test_the_wait_fallback_finishes_its_trees_however_slow_a_pass_is():
+    quick, slow = (
+        run(started(OWN_GPU, situation, fallback="wait", shape="tree"), 60)["tokens"]
+        for situation in (ONE._replace(batch=4, pass_slowdown=n) for n in (1, 2000))
+    )
+    assert slow > 0.97 * quick
+
+
 def test_a_batch_that_wants_no_drafts_gets_width_0_until_one_does():
     replay = started(OWN_GPU, ONE._replace(batch=4, cap=0), 4)
     assert replay.proposer.stats()["width"] == 0

@@ -59,6 +59,15 @@ class TestLossless:
         if fallback == "wait":
             assert grown["acceptance"] > 0.4 and grown["hits"] > 0
 
+    def test_wait_waits_for_a_first_draft_and_its_grammar(self, engine):
+        from vllm.sampling_params import StructuredOutputsParams
+
+        engine.run(switch_fallback, "wait")
+        grammar = StructuredOutputsParams(regex="([a-c][0-2][x-z]){30}")
+        with engine.counting() as grown:
+            engine.tokens(PROMPTS, {"structured_outputs": grammar, "max_tokens": 3})
+        assert grown["drafts"] == len(PROMPTS)
+
     @pytest.mark.parametrize("fallback", ["ngram", "skip"])
     def test_instant_fallbacks_need_no_drafter(self, engine, plain, fallback):
         engine.run(switch_fallback, fallback)

@@ -4,10 +4,13 @@ import numpy as np
 
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Rule, Setting
+from vllm_ssd.link.messages import NEVER
 from vllm_ssd.link.request import Request
 from vllm_ssd.sources.model.proposer import Proposer
 from vllm_ssd.tree.drafts import Drafts
 from vllm_ssd.tree.priorities import Aim
+
+_GRAMMAR_POLL_SECONDS = 0.01
 
 
 class RatioRule(Rule):
@@ -31,6 +34,9 @@ class FixedRule(Rule):
 
     def waits_for(self, drafts: Drafts, may_wait: np.ndarray) -> np.ndarray:
         return np.flatnonzero(drafts.can_grow & may_wait & self._waits)
+
+    def least_for_a_wait(self, drafts: Drafts) -> np.ndarray:
+        return self._least_to_read(drafts.last)
 
 
 class RatioProposer(Proposer):
@@ -59,6 +65,26 @@ class FixedProposer(Proposer):
 
     def _longest_awaited_backlog(self) -> int:
         return self.client.catch_up_tokens
+
+    def _may_be_delayed(self, requests: list[Request]) -> list[bool]:
+        """As with stock's draft model, the first token comes with the first draft."""
+        return [True] * len(requests)
+
+    def _wait(
+        self, requests: list[Request], waiting: np.ndarray, drafts: Drafts
+    ) -> bool:
+        """A drafter that is still compiling a grammar says that it is idle."""
+        if super()._wait(requests, waiting, drafts):
+            return True
+        unread = [requests[at] for at in waiting[drafts.is_a_miss[waiting]]]
+        if not any(
+            one.constraints and one.constraints.grammar and one.backlog < NEVER
+            for one in unread
+        ):
+            return False
+        with self._meter.waiting(len(waiting)):
+            self.client.listen(_GRAMMAR_POLL_SECONDS)
+        return self.client.is_up and self._clock() < self._deadline()
 
 
 def proposer_class(options: Options) -> type[Proposer]:

@@ -225,6 +225,10 @@ class Proposer:
     def _longest_awaited_backlog(self) -> int:
         return SHORT_BACKLOG
 
+    def _may_be_delayed(self, requests: list[Request]) -> list[bool]:
+        """A wait for a request's first draft would delay its first token."""
+        return [one.started for one in requests]
+
     def _backlogs(self, requests: list[Request], unheard: list[int]) -> list[int]:
         is_up = self.client.is_up
         return [
@@ -238,8 +242,7 @@ class Proposer:
         budgets = self.rule.budgets(backlogs < NEVER, backlogs * is_behind)
         for request, behind in zip(requests, is_behind & (budgets > 0), strict=True):
             request.is_behind = behind or request.backlog >= NEVER
-        # A request's first draft is never waited for, since its first token would be.
-        may_wait = (budgets > 0) & ~is_behind & [one.started for one in requests]
+        may_wait = (budgets > 0) & ~is_behind & self._may_be_delayed(requests)
         least = self.rule.least_for_the_next_drafts()
         self._terms = _Terms(given, budgets.tolist(), may_wait, least.tolist())
 
@@ -265,11 +268,15 @@ class Proposer:
         for at in waiting:
             request = requests[at]
             request.aim = self._aim(request, budgets[at], float(least[at]), b"")
-        deadline = self._meter.verified_at() + self._timeout()
+        deadline = self._deadline()
         with self._meter.waiting(len(waiting)):
             self.client.step([requests[at] for at in waiting], is_awaited=True)
             self._meter.settle()
             return self.client.wait_for_pass(deadline) and self._clock() < deadline
+
+    def _deadline(self) -> float:
+        """When this step's waits must end."""
+        return self._meter.verified_at() + self._timeout()
 
     def _timeout(self) -> float:
         given = self._options.timeout_ms
