@@ -11,7 +11,8 @@ from benchmarks.replay.runs import NO_DEADLINE, play
 from vllm_ssd.config.options import Options
 from vllm_ssd.control.rule import Rule
 from vllm_ssd.measure.replay import Profile, Replay, Situation
-from vllm_ssd.paper.proposer import FixedProposer
+from vllm_ssd.paper.proposer import FixedProposer, FixedRule
+from vllm_ssd.sources.model.proposer import Proposer
 
 BEST = Path(__file__).with_name("fixed.json")  # By profile and case.
 _MOST = 15
@@ -19,7 +20,21 @@ _FINALISTS = 3
 _TRIAL_TOKENS = 400  # And 30 more for each request.
 
 
-class _Serial(FixedProposer):
+class _ThriftyRule(FixedRule):
+    least_for_a_wait = Rule.least_for_a_wait
+
+
+class _Thrifty(FixedProposer):
+    """Like the rule, it waits neither for a first draft nor for a node that costs more
+    than it adds. The paper's `wait` does both, and would be easier to beat."""
+
+    _may_be_delayed = Proposer._may_be_delayed
+
+    def _new_rule(self) -> Rule:
+        return _ThriftyRule(self._setting, waits=self._options.fallback == "wait")
+
+
+class _Serial(_Thrifty):
     """Ordinary speculation, with matches: every pass is waited for."""
 
     def _new_rule(self) -> Rule:
@@ -36,7 +51,7 @@ class _MatchesOnly(FixedProposer):
 
 # Each mode's fallback and proposer.
 _MODES = {
-    "overlap and wait": ("wait", FixedProposer),
+    "overlap and wait": ("wait", _Thrifty),
     "overlap and match": ("ngram", FixedProposer),
     "serial": ("wait", _Serial),
     "matches": ("ngram", _MatchesOnly),

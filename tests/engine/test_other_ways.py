@@ -144,7 +144,7 @@ def test_confidences_are_ready_for_adaptive_verification(tiny):
         return llm
 
     with Host(build) as host:
-        seen = host.run(confidences)[1:]  # Nobody waits for a first draft to be whole.
+        seen = host.run(confidences)
     assert {1, 2} <= {length for length, _ in seen}
     for length, probs in seen:
         assert all(0 < p <= 1 for p in probs[:length]) and not any(probs[length:])

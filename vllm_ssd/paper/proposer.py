@@ -36,7 +36,7 @@ class FixedRule(Rule):
         return np.flatnonzero(drafts.can_grow & may_wait & self._waits)
 
     def least_for_a_wait(self, drafts: Drafts) -> np.ndarray:
-        return self._least_to_read(drafts.last)
+        return np.minimum(self._least_to_read(drafts.last), drafts.last)
 
 
 class RatioProposer(Proposer):
@@ -73,18 +73,23 @@ class FixedProposer(Proposer):
     def _wait(
         self, requests: list[Request], waiting: np.ndarray, drafts: Drafts
     ) -> bool:
-        """A drafter that is still compiling a grammar says that it is idle."""
+        """A drafter that is still compiling a grammar says that it is idle, so it is
+        asked again. Only a first draft is, or a slow grammar would stall every step."""
         if super()._wait(requests, waiting, drafts):
             return True
-        unread = [requests[at] for at in waiting[drafts.is_a_miss[waiting]]]
-        if not any(
-            one.constraints and one.constraints.grammar and one.backlog < NEVER
-            for one in unread
-        ):
+        unread = (requests[at] for at in waiting[drafts.is_a_miss[waiting]])
+        if not (self.client.is_up and any(map(_may_be_compiling, unread))):
             return False
         with self._meter.waiting(len(waiting)):
             self.client.listen(_GRAMMAR_POLL_SECONDS)
-        return self.client.is_up and self._clock() < self._deadline()
+        has_time = self._clock() < self._deadline()
+        self.client.counters.timeouts += not has_time
+        return has_time
+
+
+def _may_be_compiling(request: Request) -> bool:
+    has_grammar = bool(request.constraints and request.constraints.grammar)
+    return has_grammar and not request.started and request.backlog < NEVER
 
 
 def proposer_class(options: Options) -> type[Proposer]:
