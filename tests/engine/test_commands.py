@@ -99,7 +99,8 @@ def test_plan_replays_a_trace_of_the_pair(tiny):
 
 @pytest.mark.long
 def test_the_demo_shows_both_settings(tiny, all_cores):
-    program, model = Path(sys.executable).with_name("vllm-ssd"), tiny("qwen3")
+    program = Path(sys.executable).with_name("vllm-ssd")
+    model = tiny("qwen3", max_position_embeddings=2048)  # The demo's context.
     said = subprocess.check_output(
         [program, "demo", "--model", model, "--draft", model, "--max-tokens", "24"],
         text=True,
