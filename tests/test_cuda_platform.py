@@ -431,9 +431,8 @@ def peaks(argv, usage):
 
 @since_0_36
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "usage", ["OPENAI_API_SERVER", pytest.param("LLM_CLASS", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("usage", ["OPENAI_API_SERVER", "LLM_CLASS"])
 def test_qwen3_32b_peaks_no_higher_than_with_stocks_short_draft(host, tmp_path, usage):
     """Two layers show the peak of all 64, since weights and KV are left out."""
     import transformers

@@ -11,6 +11,8 @@ from support.engines import Engine, generate, proposer_of, ssd, tokens_of, wait_
 from support.models import random_prompts
 from vllm.sampling_params import StructuredOutputsParams
 
+pytestmark = pytest.mark.slow
+
 K = 7
 ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0}
 ARGS = {"hf_overrides": {"rope_parameters": ROPE}, "max_num_seqs": 17}

@@ -6,6 +6,8 @@ from support.engines import Engine, ssd
 from support.models import random_prompts
 from support.oracle import audit
 
+pytestmark = pytest.mark.long
+
 PARAMS = {"temperature": 1, "seed": 7, "max_tokens": 60}
 
 

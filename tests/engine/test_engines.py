@@ -133,6 +133,7 @@ def test_context_limit_padding_and_reused_slots(
             check(engine, plain, prompts[2:3], {}, acceptance=0.05)
 
 
+@pytest.mark.long
 def test_one_family_drafts_for_another(tiny, plain_llama):
     """Nothing is accepted here, so nearly every step misses, and waits."""
 
@@ -152,6 +153,7 @@ def test_one_family_drafts_for_another(tiny, plain_llama):
         assert engine.stats()["timeouts"] > 0
 
 
+@pytest.mark.long
 def test_stock_speculation_still_works_after_ssd_in_the_process(tiny, plain_llama):
     def choose(llm):
         from vllm.v1.worker.gpu import model_runner

@@ -14,6 +14,8 @@ from support.models import random_prompts
 
 import vllm_ssd
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(5, 17, 40)
 ARGS = {"max_model_len": 512}
 
@@ -250,7 +252,6 @@ def streamed_items(_, model):
     }
 
 
-@pytest.mark.slow
 def test_long_chunks_do_not_break_a_stream_of_responses(tiny):
     with Host(lambda: None) as host:
         ((call, text),) = host.run(streamed_items, tiny("qwen3"))

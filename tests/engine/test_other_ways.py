@@ -82,6 +82,7 @@ class TestLossless:
         assert (grown["accepted_tokens"] > 10) == (fallback == "ngram")
 
 
+@pytest.mark.long
 def test_without_overlap_every_pass_over_nodes_is_waited_for(tiny, plain, tmp_path):
     spec = ssd(tiny("qwen3", error=0.01), options={"overlap": False})
     env = {trace.SWITCH: str(tmp_path / "trace.json")}
@@ -104,6 +105,7 @@ def cores_in_each_pass(llm):
 
 
 @pytest.mark.parametrize("borrows", [True, False])
+@pytest.mark.long
 def test_borrow_cores(tiny, all_cores, borrows):
     if "TRITON_INTERPRET" not in os.environ or len(all_cores) < 2:
         pytest.skip("needs a CPU target and two cores")
@@ -130,6 +132,7 @@ def confidences(llm):
     return seen
 
 
+@pytest.mark.long
 def test_confidences_are_ready_for_adaptive_verification(tiny):
     def build():
         from support.engines import DEFAULTS
@@ -162,6 +165,7 @@ def test_adaptive_verification(tiny, plain):
         assert engine.stats()["accepted_tokens"] > 0
 
 
+@pytest.mark.long
 class TestRelaxed:
     @pytest.fixture(scope="class")
     @staticmethod

@@ -6,6 +6,8 @@ import torch
 from support import pace
 from support.engines import Engine, generate, speculator_of, ssd, switch_fallback
 
+pytestmark = pytest.mark.long
+
 VOCAB, REQUESTS, TEMPERATURE = 8, 64, 0.9
 PROMPT = [3, 4, 5]
 LEAST = 200  # Tokens after hits, and after misses.

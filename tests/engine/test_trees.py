@@ -385,6 +385,7 @@ def test_through_graphs_with_padding(tiny, plain):
         assert engine.run(with_graphs, True) == [True, False]
 
 
+@pytest.mark.long
 def test_a_sliding_window(tiny):
     model = tiny("windowed")
     with Engine(model) as plain, Engine(model, ssd(model, 40, TREE)) as engine:
