@@ -9,9 +9,12 @@ from benchmarks.replay.cases import PROFILES, texts
 from benchmarks.replay.runs import NO_DEADLINE
 from vllm_ssd.advice import advise, signs
 from vllm_ssd.config.options import Options
+from vllm_ssd.control import curve
+from vllm_ssd.link.counters import Counters
 from vllm_ssd.measure.costs import Curve
 from vllm_ssd.measure.replay import Replay, Situation
 from vllm_ssd.sources.model import log
+from vllm_ssd.sources.speedup import Speedup, StepSize
 
 GPU, CPU = PROFILES["own GPU"], PROFILES["costly rows"]
 # Its further rows reach further experts, so its curve is nothing like the first guess.
@@ -47,6 +50,24 @@ def test_requests_that_want_no_drafts_are_as_fast_as_plain(profile):
 
 def test_there_is_no_estimate_where_no_plain_step_can_be_timed():
     assert run(EXPERTS, ONE, **WAIT).proposer.stats()["estimated_speedup"] is None
+
+
+def test_a_plain_step_that_never_came_is_asked_for_again_ever_more_seldom():
+    step_seconds = curve.Curve(knee=64, seconds=0.01)
+    step_seconds.observe(3, 0.01)
+    speedup = Speedup(step_seconds, Counters())
+
+    def asks(batch, steps):
+        count = 0
+        for _ in range(steps):
+            speedup.count_step(StepSize(batch, 16 * batch), batch, 0.02, 0.0)
+            count += speedup.asks_for_a_plain_step()
+        return count
+
+    # The last request of each batch ends before it could be given a plain step.
+    assert sum(asks(3, 20) + asks(1, 2) for _ in range(12)) == 16
+    assert asks(1, 16) == 8
+    assert asks(1, 2000) == 5 * 8  # They begin at 64, 128, 256, 512 and 1,024 steps.
 
 
 def test_the_estimate_follows_steps_with_prompts():

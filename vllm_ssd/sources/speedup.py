@@ -50,13 +50,17 @@ class Speedup:
         return float(self._plain.mean / spent) if is_known else None
 
     def asks_for_a_plain_step(self) -> bool:
-        """While wide drafts pay, the rule never times one. So a few are asked for, once
-        for each size of batch. Call this once in each step."""
+        """While wide drafts pay, the rule never times one. So a few are asked for, for
+        each size of batch. Call this once in each step."""
         # Beside a prompt, a step would have too many rows to stand for a plain one.
         if self._unknown is None or self._had_prompts:
             return False
+        guessed = self._guessed[self._unknown]
         self._guessed[self._unknown] += 1
-        return 0 < self._guessed[self._unknown] - _WAIT_STEPS <= _PLAIN_STEPS
+        if guessed < _WAIT_STEPS:
+            return False
+        # A batch may end before its plain step comes, so each doubling asks again.
+        return guessed - 2 ** (guessed.bit_length() - 1) < _PLAIN_STEPS
 
     def observe(self, plain: float, spent: float) -> None:
         """The seconds that plain decoding would have taken, and those that we took."""
