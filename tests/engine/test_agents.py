@@ -109,6 +109,8 @@ def test_a_grammar_and_what_it_forces(engine, plain):
 def test_a_thinking_budget_and_then_a_grammar(engine, plain):
     prompts = [{"prompt_token_ids": [*p["prompt_token_ids"], START]} for p in PROMPTS]
     params = under(regex="[a-z ]{300}") | {"thinking_token_budget": 20}
+    # The drafter compiles a new grammar while the target goes on without it.
+    wait_for(lambda: compare(engine, plain, prompts, params)[1]["hits"], 120)
     ours, grown = compare(engine, plain, prompts, params)
     assert [tokens.index(END) for tokens in tokens_of(ours)] == [20] * 3
     # The drafter does not know the budget, so one draft of each request is rejected.
@@ -117,6 +119,7 @@ def test_a_thinking_budget_and_then_a_grammar(engine, plain):
 
 @pytest.mark.parametrize(("given", "cap"), [(2, 2), ("3", 3), (2**64 - 1, K)])
 def test_a_request_caps_its_drafts(engine, plain, given, cap):
+    engine.run(lambda llm: proposer_of(llm).reset())  # Or a probe might narrow a draft.
     _, grown = compare(engine, plain, PROMPTS[:1], {"extra_args": {"ssd": given}})
     assert cap - 1 < grown["drafted_tokens"] / grown["drafts"] <= cap
 

@@ -119,10 +119,13 @@ def test_drafting_overlaps_verification(engine):
                 wait_for(worker.model_runner.speculator.source.is_idle, 60)
                 return output
 
-        model.forward, proposer._serve = recorded, stop_and_serve
+        worker.patch = pytest.MonkeyPatch()
+        worker.patch.setattr(model, "forward", recorded)
+        worker.patch.setattr(proposer, "_serve", stop_and_serve)
 
     engine.run(lambda llm: llm.collective_rpc(record_passes))
     engine.tokens(PROMPTS[:1], SAMPLING["greedy"])
+    engine.run(lambda llm: llm.collective_rpc(lambda worker: worker.patch.undo()))
     events = [(e["name"], e["ph"], e["pid"]) for e in trace.read(engine.trace)]
     drafter = engine.stats()["drafter_pid"]
     os.kill(drafter, signal.SIGCONT)
