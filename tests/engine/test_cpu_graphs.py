@@ -75,6 +75,7 @@ def test_a_graph_gives_the_models_own_scores_before_and_after_a_reload(tiny):
     assert len({str(graphed) for graphed, _ in before + after}) == 14
 
 
+@pytest.mark.long
 def test_the_graphs_can_be_turned_off(tiny):
     folder, env = tiny("qwen3"), REAL_CLOCK | {"VLLM_SSD_CPU_GRAPHS": "0"}
     with Host(lambda: load_model(folder), env) as host:

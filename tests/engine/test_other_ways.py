@@ -40,7 +40,7 @@ def plain(tiny):
         yield engine
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestLossless:
     @pytest.fixture(scope="class", params=LOSSLESS)
     @staticmethod

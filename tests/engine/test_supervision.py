@@ -129,9 +129,8 @@ def test_the_drafter_goes_with_its_worker(engines):
     wait_for(lambda: is_gone(new), 5)
 
 
-@pytest.mark.parametrize(
-    "multiprocess", ["0", pytest.param("1", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("multiprocess", ["0", "1"])
 def test_deleting_the_llm_ends_the_drafter(tiny, expected, multiprocess):
     model, spec = tiny("llama"), ssd(tiny("llama"))
 
