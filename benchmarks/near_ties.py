@@ -75,6 +75,16 @@ def compare(reference: list[list[Token]], answers: list[list[Token]]) -> None:
     print(f"  On the same text, a candidate's logit differs by at most {drift}.")
 
 
+def count_ties(answers: list[list[Token]]) -> None:
+    tops = [
+        sorted(token.logits.values(), reverse=True)[:2]
+        for answer in answers
+        for token in answer
+    ]
+    ties = sum(first == second for first, second in tops)
+    print(f"The two highest logits are equal at {ties} of {len(tops)} tokens.")
+
+
 def main() -> None:
     args = harness.parser(__doc__).parse_args()
     chats = [prompts.ask(text) for text in harness.mixed_set(args.prompts, args.each)]
@@ -86,7 +96,9 @@ def main() -> None:
                 if reference:
                     print(f"{'ssd' if spec else 'Plain'}, {load} at once:", flush=True)
                     compare(reference, answers)
-                reference = reference or answers
+                else:
+                    reference = answers
+                    count_ties(reference)
 
 
 if __name__ == "__main__":
