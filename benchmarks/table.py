@@ -58,7 +58,7 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "model": Suite(False, "mixed", 4, (3, 5), (0, 1), hardware=(EQUAL, OWN)),
+    "model": Suite(False, "mixed", 4, (3, 5, 7), (0, 1), hardware=(EQUAL, OWN)),
     "model-load": Suite(False, "mixed", 11, (1, 2), loads=(4, 16)),
     "head": Suite(True, "mixed", 4, (2, 3), (0, 1)),
     "head-edits": Suite(True, "edits", 12, (10, 15)),
